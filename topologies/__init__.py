@@ -1,0 +1,1 @@
+"""Hardware as data, and the ground floor: units, dtypes and the error type."""

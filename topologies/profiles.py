@@ -1,0 +1,69 @@
+"""Loading chip files: the built-in profiles, and users' files that extend them."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from topologies.chip import Chip
+from topologies.documents import read_document, validating
+from topologies.errors import SuperchipError, did_you_mean
+
+FOLDER = Path(__file__).parent / "chips"
+
+
+def profile_names() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.toml"))
+
+
+def load_chip(name: str | Path) -> Chip:
+    """A profile by name, or a chip file by path."""
+    path = _locate(str(name), Path())
+    fields, sources = _resolve(path, ())
+    with validating(path):
+        return Chip.model_validate({**fields, "sources": sources})
+
+
+def _locate(name: str, base: Path) -> Path:
+    names = profile_names()
+    if name.lower() in names:
+        return FOLDER / f"{name.lower()}.toml"
+    if (base / name).is_file():
+        return base / name
+    raise SuperchipError(
+        f"{name} is neither a chip profile nor a file.{did_you_mean(name.lower(), names)} "
+        f"The profiles are {', '.join(names)}."
+    )
+
+
+def _resolve(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], dict[str, str]]:
+    """A file's fields laid over those of the file that it extends, and each figure's source."""
+    if path.resolve() in children:
+        raise SuperchipError(f"{path} extends itself. Name a profile or another file.")
+    document = {"name": path.stem, "description": f"From {path.name}", **read_document(path)}
+    fields: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    if "extends" in document:
+        parent = _locate(str(document.pop("extends")), path.parent)
+        fields, sources = _resolve(parent, (*children, path.resolve()))
+
+    def overlay(target: dict[str, Any], table: dict[str, Any], prefix: str) -> None:
+        for key, entry in table.items():
+            if not isinstance(entry, dict):
+                entry = {"value": entry}
+            if "value" in entry:
+                target[key] = entry["value"]
+                if not isinstance(entry["value"], str):
+                    source = str(entry.get("source", path.name))
+                    sources[prefix + key] = _citations().get(source, source)
+            else:
+                if not isinstance(target.get(key), dict):
+                    target[key] = {}
+                overlay(target[key], entry, f"{prefix}{key}.")
+
+    overlay(fields, document, "")
+    return fields, sources
+
+
+@cache
+def _citations() -> dict[str, Any]:
+    return read_document(FOLDER.parent / "sources.toml")
