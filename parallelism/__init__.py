@@ -1,0 +1,1 @@
+"""Who computes which part: plans, the sharding pass, placement and memory."""

@@ -1,0 +1,1 @@
+"""What is computed, and by what: graphs, model families, weights and providers."""

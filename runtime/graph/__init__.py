@@ -1,0 +1,1 @@
+"""A model as typed ops over tensors whose row counts are symbolic."""

@@ -1,0 +1,1 @@
+"""From a model configuration to its graph."""

@@ -1,0 +1,24 @@
+"""Choosing a provider."""
+
+import logging
+
+from runtime.providers.base import Provider
+from runtime.providers.reference.provider import NumpyProvider
+
+log = logging.getLogger("superchip")
+
+
+def open_provider(name: str | None) -> Provider:
+    """The named provider. With no name: wgpu, or NumPy on a machine that has no adapter."""
+    if name == "numpy":
+        return NumpyProvider()
+    from runtime.providers.webgpu.device import NoAdapterError
+    from runtime.providers.webgpu.provider import WgpuProvider
+
+    try:
+        return WgpuProvider()
+    except NoAdapterError as error:
+        if name:
+            raise
+        log.warning("%s Using the NumPy provider instead.", error)
+        return NumpyProvider()

@@ -1,0 +1,208 @@
+"""Runs a subgraph op by op and rank by rank, each rank on arrays of its own."""
+
+from collections import Counter
+from collections.abc import Sequence
+from time import perf_counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.graph import collectives, ops
+from runtime.graph.attention import Attention, Rope
+from runtime.graph.experts import Experts, Route
+from runtime.graph.tensors import Weight
+from runtime.providers.base import (
+    Allocation,
+    Chunk,
+    Floats,
+    Kernel,
+    Node,
+    Outputs,
+    Progress,
+    Provider,
+    Subgraph,
+)
+from runtime.providers.reference import compute
+from runtime.providers.reference.exchange import Exchange, Ranked, all_gather, all_reduce
+from runtime.weights.source import WeightSource
+
+
+class NumpyProvider(Provider):
+    name = "numpy"
+    adapter = f"NumPy {np.__version__} (CPU)"
+    on_device = False
+    supported_ops = frozenset(
+        {ops.Embed, ops.Linear, ops.HeadLinear, ops.Norm, ops.MeanSquare, ops.Add, ops.Activation}
+        | {ops.Select, ops.Sample, Rope, Attention, Route, Experts}
+        | {collectives.AllReduce, collectives.AllGather, collectives.Dispatch, collectives.Combine}
+        | {collectives.Send, collectives.Receive}
+    )
+
+    def _compile(self, subgraph: Subgraph, weights: WeightSource, progress: Progress) -> Kernel:
+        self._check_ram(subgraph, element_bytes=4)
+        return NumpyKernel(subgraph, weights, progress)
+
+
+class NumpyKernel(Kernel):
+    def __init__(self, subgraph: Subgraph, source: WeightSource, progress: Progress) -> None:
+        super().__init__(subgraph)
+        self.handed: Counter[str] = Counter()
+        """For each kind of collective, the elements handed to it times their emulated size."""
+        self._weights: dict[tuple[Weight, int], Allocation] = {}
+        self._caches: dict[int, Allocation] = {}
+        for done, node in enumerate(subgraph.nodes, 1):
+            for weight in node.op.weights:
+                if (weight, node.layer) not in self._weights:
+                    # Widened once: NumPy has no fast product for 16-bit floats.
+                    shards = [
+                        np.ascontiguousarray(source.read(weight, node.layer, rank), np.float32)
+                        for rank in range(weight.shards)
+                    ]
+                    size = sum(shard.nbytes for shard in shards)
+                    self._weights[weight, node.layer] = self.allocator.adopt(
+                        shards, size, node.stage
+                    )
+            if isinstance(op := node.op, Attention):
+                empty = np.zeros((0, subgraph.tp, op.kv_heads.most, op.entry_size), np.float32)
+                self._caches[node.layer] = self.allocator.adopt(empty, 0, node.stage)
+            progress(done, len(subgraph.nodes))
+
+    def execute(self, chunks: Sequence[Chunk], *, logits: bool = False) -> Outputs:
+        tp = self.subgraph.tp
+        groups = [[c for c in chunks if c.group == g] for g in range(self.subgraph.groups)]
+        values: dict[str, Ranked] = {}
+        routes = []
+        for node in self.subgraph.nodes:
+            inputs = [values[value.name] for value in node.op.inputs]
+            if isinstance(node.op, collectives.Collective):
+                outputs = self._communicate(node.op, inputs)
+            else:
+                by_rank = [
+                    self._compute(node, rank, groups[rank // tp], [x[rank] for x in inputs])
+                    for rank in range(len(groups) * tp)
+                ]
+                outputs = [list(ranks) for ranks in zip(*by_rank, strict=True)]
+            values.update(zip((value.name for value in node.op.outputs), outputs, strict=True))
+            if isinstance(node.op, Route):
+                routes.append([ranked[:, : node.op.top_k] for ranked in outputs[0]])
+
+        started = perf_counter()
+        wanted, new = [c.outputs for c in chunks], [len(c.tokens) for c in chunks]
+        chosen = [self._collect(layer, chunks, new) for layer in routes]
+        result = Outputs(
+            self._collect(outputs[0], chunks, wanted)[:, 0].astype(np.intp),
+            np.stack(chosen, 1).astype(np.intp) if chosen else np.empty((sum(new), 0, 0), np.intp),
+            self._collect(inputs[0], chunks, wanted) if logits else None,
+        )
+        self.copy_seconds += perf_counter() - started
+        return result
+
+    def read_cache(self, layer: int, pages: Sequence[int]) -> Floats:
+        slots = self._slots(pages)
+        return self._cache(layer, slots)[slots]
+
+    def write_cache(self, layer: int, pages: Sequence[int], entries: Floats) -> None:
+        slots = self._slots(pages)
+        self._cache(layer, slots)[slots] = entries
+
+    def _collect(self, ranked: Ranked, chunks: Sequence[Chunk], counts: list[int]) -> Floats:
+        """The rows on each group's first rank, back in the chunks' order."""
+        owners = np.repeat([chunk.group for chunk in chunks], counts)
+        by_group = np.concatenate(ranked[:: self.subgraph.tp])
+        return by_group[np.argsort(np.argsort(owners, kind="stable"))]
+
+    def _compute(self, node: Node, rank: int, chunks: list[Chunk], x: Ranked) -> Ranked:
+        op = node.op
+        w = [self._weights[key, node.layer].storage[rank % key.shards] for key in op.weights]
+        match op:
+            case ops.Embed():
+                tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.intp)
+                rows = compute.embed(w[0], op.table.axes[0].span(rank), tokens)
+                return [rows * np.float32(op.scale)]
+            case ops.HeadLinear():
+                return [compute.head_linear(op, x[0], w[0])]
+            case ops.Linear():
+                products = [x[0] @ matrix.T for matrix in w[: len(op.matrices)]]
+                if op.biases and op.inputs[0].axis.span(rank).start == 0:
+                    products = [y + b for y, b in zip(products, w[len(products) :], strict=True)]
+                return [y * np.float32(op.scale) for y in products]
+            case ops.Norm():
+                return [compute.norm(x[0], w[0], op.eps, *x[1:])]
+            case ops.MeanSquare():
+                return [np.mean(x[0] ** 2, axis=1, keepdims=True) / op.inputs[0].axis.shards]
+            case ops.Add():
+                return [x[0] + np.float32(op.scale) * x[1]]
+            case ops.Activation():
+                return [compute.gated(x[0], x[1], op.gating)]
+            case Rope():
+                at = [position for chunk in chunks for position in compute.positions(chunk)]
+                sizes = (value.axis.unit for value in op.inputs)
+                return [compute.rope(*pair, op.rotation, at) for pair in zip(x, sizes, strict=True)]
+            case Attention():
+                return [self._attend(op, node.layer, rank, chunks, x, w[0] if w else None)]
+            case Route():
+                return [compute.route(op, x[0], w[0] if w else None)]
+            case Experts():
+                return [compute.experts(op, rank, x[0], x[1], *w)]
+            case ops.Select():
+                wanted = [i < c.outputs for c in chunks for i in reversed(range(len(c.tokens)))]
+                return [x[0][np.array(wanted, bool)]]
+            case ops.Sample():
+                return [x[0].argmax(axis=1, keepdims=True)]
+        raise NotImplementedError(op)
+
+    def _attend(
+        self,
+        op: Attention,
+        layer: int,
+        rank: int,
+        chunks: list[Chunk],
+        inputs: Ranked,
+        sinks: Floats | None,
+    ) -> Floats:
+        pieces = [compute.by_head(x, v.axis.unit) for x, v in zip(inputs, op.inputs, strict=True)]
+        queries = np.concatenate(pieces[: op.parts], axis=2)
+        entries = np.concatenate(pieces[op.parts :], axis=2)
+        result = np.empty((len(queries), op.outputs[0].axis.width), np.float32)
+        first = 0
+        for chunk in chunks:
+            rows = slice(first, first := first + len(chunk.tokens))
+            slots = self._slots(chunk.pages)[: chunk.start + len(chunk.tokens)]
+            cache = self._cache(layer, slots)[:, rank % self.subgraph.tp]
+            cache[slots[chunk.start :]] = entries[rows]
+            result[rows] = compute.attend(op, chunk, queries[rows], cache[slots], sinks)
+        return result
+
+    def _slots(self, pages: Sequence[int]) -> NDArray[np.intp]:
+        size = self.subgraph.page_size
+        return np.ravel(np.array(pages, np.intp)[:, None] * size + np.arange(size))
+
+    def _cache(self, layer: int, slots: NDArray[np.intp]) -> Floats:
+        """The layer's cache, grown to hold those slots. A page belongs to one group at a time."""
+        allocation = self._caches[layer]
+        cache: Floats = allocation.storage
+        if slots.max() >= len(cache):
+            more = max(int(slots.max()) + 1 - len(cache), len(cache))
+            cache = np.concatenate([cache, np.zeros((more, *cache.shape[1:]), np.float32)])
+            allocation.storage, allocation.size = cache, cache.nbytes
+        return cache
+
+    def _communicate(self, op: collectives.Collective, inputs: list[Ranked]) -> list[Ranked]:
+        started = perf_counter()
+        outputs = handed = inputs
+        match op:
+            case collectives.AllReduce():
+                outputs = [all_reduce(inputs[0], self.subgraph.tp)]
+            case collectives.AllGather():
+                outputs = [all_gather(inputs[0], self.subgraph.tp)]
+            case collectives.Dispatch():
+                self._exchange = Exchange(op, inputs[1], self.subgraph.tp)
+                outputs = handed = [self._exchange.dispatch(ranked) for ranked in inputs]
+            case collectives.Combine():
+                outputs = [self._exchange.combine(inputs[0])]
+            case collectives.Receive():
+                return inputs
+        for value, ranked in zip(op.inputs, handed, strict=True):
+            self.handed[op.kind] += round(sum(x.size for x in ranked) * value.dtype.bytes)
+        self.collective_seconds += perf_counter() - started
+        return outputs

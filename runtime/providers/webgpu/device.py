@@ -1,0 +1,134 @@
+"""The process's one wgpu device, and the pipelines compiled on it."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from runtime.providers.webgpu.shaders import Shader
+from topologies.errors import SuperchipError
+
+LOOP_CAP = 65_535
+"""Mesa's CPU drivers silently stop a thread after this many iterations, summed over its loops."""
+
+_STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+_STAGING_BYTES = 2**28
+
+
+class NoAdapterError(SuperchipError):
+    pass
+
+
+@dataclass(frozen=True)
+class Target:
+    """What kernels are generated for."""
+
+    cpu: bool
+    """Selects the family without barriers or shared memory, which are slow on CPU adapters."""
+    binding_bytes: int
+    loop_cap: int | None
+    threads: int
+    """The most in a workgroup."""
+
+
+class Device:
+    def __init__(self, adapter: Any) -> None:
+        info = adapter.info
+        self.name = f"{info['device']} ({info['adapter_type']}, {info['backend_type']})"
+        self.shares_ram = info["adapter_type"] in ("CPU", "IntegratedGPU")
+        cpu = info["adapter_type"] == "CPU"
+        limits = adapter.limits
+        binding = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31)
+        threads = limits["max-compute-invocations-per-workgroup"]
+        self.target = Target(cpu, binding, LOOP_CAP if cpu else None, threads)
+        self.gpu: Any = adapter.request_device_sync()
+        self.queue: Any = self.gpu.queue
+        self.pipelines: dict[Shader, tuple[Any, Any]] = {}
+        self._staged = 0
+
+    def buffer(self, size: int) -> Any:
+        """Zeroed storage."""
+        return self.gpu.create_buffer(size=size, usage=_STORAGE)
+
+    def readback_buffer(self, size: int) -> Any:
+        return self.gpu.create_buffer(size=size, usage=_READBACK)
+
+    def upload(self, buffer: Any, offset: int, data: NDArray[Any]) -> None:
+        """Write, without letting wgpu's staging copies pile up beside the real ones."""
+        self.queue.write_buffer(buffer, offset, np.ascontiguousarray(data).view(np.uint8))
+        self._staged += data.nbytes
+        if self._staged > _STAGING_BYTES:
+            self._staged = 0
+            self.queue.read_buffer(buffer, 0, 4)
+
+    def bind(self, shader: Shader, buffers: Sequence[Any]) -> tuple[Any, Any]:
+        """The shader's pipeline, compiled on first use, and a bind group of those buffers."""
+        if shader not in self.pipelines:
+            self.pipelines[shader] = self._compile(shader)
+        pipeline, layout = self.pipelines[shader]
+        entries = [{"binding": i, "resource": {"buffer": b}} for i, b in enumerate(buffers)]
+        return pipeline, self.gpu.create_bind_group(layout=layout, entries=entries)
+
+    def _compile(self, shader: Shader) -> tuple[Any, Any]:
+        kinds = ["read-only-storage"] * len(shader.reads) + ["storage"] * len(shader.writes)
+        layout = self.gpu.create_bind_group_layout(
+            entries=[
+                {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+                for i, kind in enumerate(kinds)
+            ]
+        )
+        module = self.gpu.create_shader_module(code=shader.source(), label=shader.template)
+        pipeline = self.gpu.create_compute_pipeline(
+            layout=self.gpu.create_pipeline_layout(bind_group_layouts=[layout]),
+            compute={"module": module, "entry_point": "main"},
+        )
+        return pipeline, layout
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Report a full device as the user's problem, not as a crash."""
+        try:
+            yield
+        except wgpu.GPUError as error:
+            if "memory" not in str(error).lower():
+                raise
+            raise SuperchipError(
+                f"{self.name} ran out of memory. Use a smaller model or batch, or "
+                "`superchip simulate`, which times a model of any size."
+            ) from error
+
+
+@cache
+def open_device(backend: str | None = None) -> Device:
+    """The best adapter, or the best on one back end such as Vulkan or OpenGL.
+
+    Devices leak when dropped, so each is opened once. `WGPU_BACKEND_TYPE` also names a back end.
+    """
+    if sys.platform == "linux":  # Mesa complains on stderr when this is unset.
+        os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
+    backend = backend or os.environ.get("WGPU_BACKEND_TYPE")
+    adapters = [
+        adapter
+        for adapter in wgpu.gpu.enumerate_adapters_sync()
+        if not backend or adapter.info["backend_type"].lower() == backend.lower()
+    ]
+    if not adapters:
+        raise NoAdapterError(
+            f"wgpu found no {backend or 'graphics'} adapter. Install your GPU's Vulkan driver, or "
+            "Mesa's for the CPU (apt install mesa-vulkan-drivers)."
+        )
+    speed = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
+
+    def order(adapter: Any) -> tuple[int, bool]:
+        return speed.get(adapter.info["adapter_type"], 2), adapter.info["backend_type"] == "OpenGL"
+
+    return Device(min(adapters, key=order))

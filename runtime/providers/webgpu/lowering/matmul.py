@@ -1,0 +1,115 @@
+"""Matrix products: choosing a kernel and its tile."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from runtime.graph.ops import Activation, Add, HeadLinear, Linear, Norm
+from runtime.providers.base import Allocation
+from runtime.providers.webgpu.layout import Tensor, padded
+from runtime.providers.webgpu.lowering import rowwise
+from runtime.providers.webgpu.recorder import Bound, Recorder
+from runtime.providers.webgpu.weights import Window
+from topologies.units import ceil_div
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A workgroup multiplies `rows` rows of activations by `weight_rows` rows of weights."""
+
+    template: str
+    rows: int
+    weight_rows: int
+    threads: int = 128
+    lanes: int = 1
+    """In `matmul_direct`, the threads that share a weight row."""
+    depth: int = 0
+    """In `matmul_shared`, the inputs that are staged at once."""
+
+
+def choose_tile(r: Recorder, rows: int, inputs: int, weight_rows: int, large: bool = True) -> Tile:
+    """For a product that is repeated over `weight_rows` in all, counting every rank's."""
+    if r.cpu:
+        return Tile("matmul_direct", min(rows, 8), weight_rows=16 * 8, threads=16)
+    if rows > 16:
+        if large and rows >= 64 and rows * weight_rows >= 64 * 128 * 132:  # enough to fill a GPU
+            return Tile("matmul_shared", 64, 128, depth=16)
+        return Tile("matmul_shared", 32, 64, depth=32)
+    # Each lane gets a few 16-byte loads of a row; fewer where the rows alone leave the GPU idle.
+    loads = padded(inputs) // 8
+    per_thread = 4 if weight_rows >= 4096 else 2
+    per_lane = 4 if weight_rows * loads >= 2**20 else 2
+    lanes = min(max(1 << (ceil_div(loads, per_lane) - 1).bit_length(), 8), 128)
+    return Tile("matmul_direct", min(rows, 4), 128 // lanes * per_thread, lanes=lanes)
+
+
+def multiply(
+    r: Recorder,
+    tile: Tile,
+    jobs: int,
+    windows: Sequence[tuple[Window, Allocation]],
+    reads: Mapping[str, Bound | None],
+    y: Tensor,
+    **constants: Hashable,
+) -> None:
+    """A job is a tile's worth of rows, on one rank, for one matrix."""
+    for window, weights in windows:
+        tiles = ceil_div(window.rows * window.halves, tile.weight_rows)
+        r.dispatch(
+            tile.template,
+            jobs * tiles,
+            {"w": weights, **reads},
+            {"y": y},
+            iterations=window.inputs // 8,
+            tile=tile,
+            tiles=tiles,
+            window=window,
+            **constants,
+        )
+
+
+def linear(
+    r: Recorder, op: Linear, before: Sequence[Norm] = (), after: Activation | Add | None = None
+) -> None:
+    rows, inputs = r.rows(op.outputs[0]), op.inputs[0].axis
+    gated = isinstance(after, Activation)
+    windows = r.weights.matrices(r.node, op.matrices, gated=gated)
+    shards = windows[0][0].copies
+    weight_rows = shards * sum(value.axis.width for value in op.outputs)
+    tile = choose_tile(r, max(rows, 1), inputs.width, weight_rows)
+
+    reads: dict[str, Bound | None] = {}
+    constants: dict[str, Hashable] = {"scale": op.scale}
+    if before and rows > 1 and (r.cpu or tile.template == "matmul_shared"):
+        rowwise.norm(r, before[0])  # Cheaper than normalising again in every tile.
+        before = ()
+    for norm in before:
+        reads["gain"], constants["eps"] = r.weights.array(r.node, norm.gain), norm.eps
+    x = reads["x"] = r[(before[0] if before else op).inputs[0]]
+    copies = max(x.copies, shards)
+    if op.biases:
+        reads["bias"] = r.weights.biases(r.node, op.biases, inputs)
+    if isinstance(after, Activation):
+        constants["gating"] = after.gating
+    elif after:
+        base = reads["base"] = r[after.inputs[0]]
+        constants["base_scale"], copies = after.scale, max(copies, base.copies)
+    y = r.output((after or op).outputs, copies)
+    multiply(r, tile, ceil_div(rows, tile.rows) * copies, windows, reads, y, **constants)
+
+
+def head_linear(r: Recorder, op: HeadLinear) -> None:
+    (matrix,), x = op.matrices, r[op.inputs[0]]
+    y = r.output(op.outputs, max(x.copies, matrix.shards))
+    inputs = op.inputs[0].axis.unit
+    r.each(
+        "head_linear",
+        y.copies,
+        y.layout.width,
+        {"x": x, "w": r.weights.array(r.node, matrix)},
+        {"y": y},
+        iterations=inputs,
+        inputs=inputs,
+        outputs=op.outputs[0].axis.unit,
+        transposed=op.transposed,
+        matrix=(matrix.shards, matrix.axes[0].width, padded(matrix.axes[1].width)),
+    )

@@ -1,0 +1,151 @@
+"""What lowering writes into: the dispatches of one pass, and the scratch buffers that they need."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from runtime.graph.attention import Rotation
+from runtime.graph.collectives import Collective
+from runtime.graph.tensors import Value
+from runtime.graph.work import Measure
+from runtime.providers.base import Allocation, Node, Subgraph
+from runtime.providers.webgpu.cache import DeviceCache
+from runtime.providers.webgpu.device import Target
+from runtime.providers.webgpu.layout import Layout, Scratch, Tensor, padded
+from runtime.providers.webgpu.shaders import Shader
+from runtime.providers.webgpu.step import StepWriter
+from runtime.providers.webgpu.weights import DeviceWeights
+from topologies.errors import SuperchipError
+from topologies.units import ceil_div
+
+Bound = Tensor | Scratch | Allocation
+
+STEP = Scratch("step", 1)
+RESULTS = Scratch("results", 1)
+"""What the host reads back: a token for each output, then the experts that each row chose."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Upper bounds for a pass. Kernels read the true counts from the step buffer."""
+
+    rows: int
+    outputs: int
+    context: int
+    cache_windows: int
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    shader: Shader
+    buffers: tuple[Scratch | Allocation, ...]
+    workgroups: int
+    collective: bool
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What all passes of a kernel share."""
+
+    target: Target
+    subgraph: Subgraph
+    weights: DeviceWeights
+    cache: DeviceCache
+    step: StepWriter
+    routed_layers: list[int]
+    top_k: int
+
+
+class Recorder:
+    def __init__(self, resources: Resources, shape: Shape) -> None:
+        self.resources = resources
+        self.shape = shape
+        self.cpu = resources.target.cpu
+        self.weights = resources.weights
+        self.node: Node = resources.subgraph.nodes[0]
+        """The one being lowered."""
+        self.tensors: dict[str, Tensor] = {}
+        self.dispatches: list[Dispatch] = []
+        results = shape.rows * (1 + len(resources.routed_layers) * resources.top_k)
+        self.words: dict[Scratch, int] = {RESULTS: results}
+        self.largest_bytes = 4 * results
+
+    def __getitem__(self, value: Value) -> Tensor:
+        return self.tensors[value.name]
+
+    def rows(self, value: Value) -> int:
+        return self.shape.outputs if value.rows is Measure.OUTPUTS else self.shape.rows
+
+    def rotation_offset(self, rotation: Rotation) -> int:
+        step = self.resources.step
+        return step.layout.rotation_offsets[step.rotations.index(rotation)]
+
+    def scratch(self, name: str, rows: int, row_words: int) -> Scratch:
+        scratch = Scratch(name, row_words)
+        self.words[scratch] = max(self.words.get(scratch, 0), max(rows, 1) * row_words)
+        self.largest_bytes = max(self.largest_bytes, 4 * self.words[scratch])
+        return scratch
+
+    def temporary(self, name: str, rows: int, copies: int, width: int) -> Tensor:
+        # The width is part of the name, so that no other user dirties the padding.
+        scratch = self.scratch(f"{name}/{width}", rows, copies * padded(width))
+        return Tensor(scratch, Layout(copies, padded(width), width))
+
+    def output(self, values: Sequence[Value], copies: int) -> Tensor:
+        """One buffer for the values, each padded, side by side."""
+        *leading, last = (value.axis.width for value in values)
+        width = sum(map(padded, leading)) + last
+        tensor = self.temporary(values[0].name, self.rows(values[0]), copies, width)
+        offset = 0
+        for value in values:
+            layout = replace(tensor.layout, offset=offset, width=value.axis.width)
+            self.tensors[value.name] = Tensor(tensor.scratch, layout)
+            offset += padded(value.axis.width)
+        return tensor
+
+    def dispatch(
+        self,
+        template: str,
+        workgroups: int,
+        reads: Mapping[str, Bound | None],
+        writes: Mapping[str, Bound],
+        *,
+        iterations: int = 0,
+        **constants: Hashable,
+    ) -> None:
+        """A tensor's layout becomes a constant under its binding's name. `iterations` is the most
+        that one thread loops."""
+        cap = self.resources.target.loop_cap
+        if cap and iterations >= cap:
+            raise SuperchipError(
+                f"{self.node.op.name} would loop {iterations:,} times, and this CPU adapter stops "
+                f"at {cap:,}. Use a GPU or --provider numpy."
+            )
+        if not workgroups:
+            return
+        read = {"step": STEP} | {name: bound for name, bound in reads.items() if bound is not None}
+        buffers = []
+        for name, bound in (*read.items(), *writes.items()):
+            buffers.append(bound.scratch if isinstance(bound, Tensor) else bound)
+            if isinstance(bound, Tensor):
+                constants[name] = bound.layout
+        constants["record"] = self.resources.step.layout
+        constants["of_outputs"] = self.node.op.rows is Measure.OUTPUTS
+        shader = Shader(template, tuple(read), tuple(writes), tuple(constants.items()))
+        collective = isinstance(self.node.op, Collective)
+        self.dispatches.append(Dispatch(shader, tuple(buffers), workgroups, collective))
+
+    def each(
+        self,
+        template: str,
+        copies: int,
+        columns: int,
+        reads: Mapping[str, Bound | None],
+        writes: Mapping[str, Bound],
+        iterations: int = 0,
+        **constants: Hashable,
+    ) -> None:
+        """Dispatch a template that extends `each.wgsl`: a thread for each row, copy and column."""
+        threads = 64
+        workgroups = ceil_div(self.rows(self.node.op.outputs[0]) * copies * columns, threads)
+        constants |= {"copies": copies, "columns": columns, "threads": threads}
+        self.dispatch(template, workgroups, reads, writes, iterations=iterations, **constants)

@@ -1,0 +1,44 @@
+"""Downloads from the Hugging Face Hub."""
+
+import re
+from pathlib import Path
+
+from topologies.errors import SuperchipError
+
+
+class HubError(SuperchipError):
+    """The Hub cannot be reached, or will not give the model."""
+
+
+def fetch(model: str, files: list[str]) -> Path:
+    """The cache folder that holds those of `files` that the model has."""
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or model.endswith(".json"):
+        raise SuperchipError(
+            f"{model} is not a file, a folder or a Hugging Face id (owner/name). "
+            "`superchip models` lists the built-in shapes."
+        )
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Quiet(tqdm):
+        def __init__(self, *arguments: object, **options: object) -> None:
+            super().__init__(*arguments, **(options | {"disable": True}))  # type: ignore[no-untyped-call]
+
+    large = any(name.endswith(".safetensors") for name in files)
+    try:
+        return Path(
+            snapshot_download(model, allow_patterns=files, tqdm_class=None if large else Quiet)
+        )
+    except GatedRepoError as error:
+        raise HubError(
+            f"{model} is gated. Accept its licence on the Hub and run `hf auth login`."
+        ) from error
+    except RepositoryNotFoundError as error:
+        raise HubError(f"The Hugging Face Hub has no public model {model}.") from error
+    except Exception as error:  # The client lets its HTTP library's errors through.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise HubError(
+            f"Cannot get {model} from the Hugging Face Hub ({cause}). "
+            "Check the id and the network, or give a local folder."
+        ) from error
