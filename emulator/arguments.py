@@ -1,0 +1,42 @@
+"""From keyword arguments and a config file to checked options."""
+
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from emulator.options import ALIASES, flag
+from topologies.documents import read_document, validating
+from topologies.errors import SuperchipError, did_you_mean
+
+Options = TypeVar("Options")
+
+_adapter = cache(TypeAdapter)
+
+
+def parse(kind: type[Options], given: dict[str, Any]) -> Options:
+    given = _named(kind, given, "")
+    if config := given.get("config"):
+        given = _named(kind, read_document(Path(config)), f" in {config}") | given
+    with validating("Bad option", flag):
+        options: Options = _adapter(kind).validate_python(given)
+    return options
+
+
+def _named(kind: Any, given: dict[str, Any], where: str) -> dict[str, Any]:
+    """The given options under their own names."""
+    known = {field.name: field for field in fields(kind)}
+    named: dict[str, Any] = {}
+    for spelling, value in given.items():
+        name = spelling.strip().lstrip("-").replace("-", "_").lower()
+        name = ALIASES.get(name, name)
+        if name not in known:
+            hint = did_you_mean(flag(name), map(flag, known))
+            raise SuperchipError(f"This command has no option {flag(name)}{where}.{hint}")
+        if isinstance(value, str) and "Literal" in str(known[name].type):
+            value = value.lower()
+        if value is not None and named.setdefault(name, value) is not value:
+            raise SuperchipError(f"{flag(name)} is given twice{where}, under two names.")
+    return named

@@ -1,0 +1,99 @@
+"""The `superchip` command. Whatever is slow to import is imported by the command that needs it."""
+
+import logging
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import emulator
+from emulator.flags import JsonFlag, with_flags
+from emulator.options import RunOptions, SimulateOptions
+from topologies.errors import SuperchipError
+
+app = typer.Typer(
+    help="Emulate and simulate inference on NVIDIA GH200 and GB200 clusters.",
+    epilog="Example: superchip simulate Qwen/Qwen3-32B --chip gh200",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command(
+    epilog="Example: superchip run HuggingFaceTB/SmolLM2-135M-Instruct --chip gb200-nvl72 "
+    '--tp 3 --pp 2 --prompt "The capital of France is"'
+)
+@with_flags(RunOptions)
+def run(as_json: bool, **options: Any) -> None:
+    """Generate real tokens on the emulated cluster, and time them."""
+    _serve(emulator.run, options, as_json)
+
+
+@app.command(
+    epilog="Example: superchip simulate deepseek-ai/DeepSeek-R1 --chip gb200-nvl72 --ep 72 "
+    "--concurrency 1024"
+)
+@with_flags(SimulateOptions)
+def simulate(as_json: bool, **options: Any) -> None:
+    """Time a workload from shapes alone, for a model of any size."""
+    _serve(emulator.simulate, options, as_json)
+
+
+@app.command(epilog="Example: superchip chips gb200-nvl72")
+def chips(
+    chip: Annotated[str | None, typer.Argument(help="A profile or a chip file.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the chip profiles, or show one with the source of each figure."""
+    from reports.catalog import show_chips
+
+    record = emulator.chips(chip)
+    _print(record, as_json, lambda: show_chips(record, detailed=bool(chip)))
+
+
+@app.command(epilog="Example: superchip models deepseek-ai/DeepSeek-R1 --chip gb200-nvl72")
+def models(
+    model: Annotated[str | None, typer.Argument(help="An id, a folder or a config.json.")] = None,
+    chip: Annotated[str, typer.Option(help="The chip to find a plan for.")] = "gh200",
+    as_json: JsonFlag = False,
+) -> None:
+    """List the built-in model shapes, or describe any one model."""
+    from reports.catalog import show_models
+
+    record = emulator.models(model, chip=chip)
+    _print(record, as_json, lambda: show_models(record, detailed=bool(model)))
+
+
+def _serve(command: Callable[..., Any], options: dict[str, Any], as_json: bool) -> None:
+    from emulator.progress import showing_progress
+
+    with showing_progress():
+        result = command(**options)
+
+    def show() -> None:
+        from reports.terminal import show_result
+
+        show_result(result)
+
+    _print(result, as_json, show)
+
+
+def _print(record: Any, as_json: bool, show: Callable[[], None]) -> None:
+    if as_json:
+        print(record.model_dump_json(indent=2))
+    else:
+        show()
+
+
+def main() -> None:
+    notices = logging.StreamHandler()
+    notices.setFormatter(logging.Formatter("Note: %(message)s"))
+    logging.getLogger("superchip").addHandler(notices)
+    logging.getLogger("superchip").propagate = False
+    try:
+        app(prog_name="superchip")
+    except SuperchipError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

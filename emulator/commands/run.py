@@ -1,0 +1,155 @@
+"""`superchip run`."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+
+from emulator.commands import common
+from emulator.options import RunOptions
+from emulator.progress import reporter
+from emulator.results.host import host_use
+from emulator.results.record import build_result
+from emulator.sampling import Sampler
+from emulator.serving.service import Deployment, Service
+from emulator.session import ValueSession
+from emulator.setup import set_up
+from emulator.workloads.prompts import random_prompts
+from emulator.workloads.workload import Defaults, Workload, build_workload, refuse_together
+from parallelism.execution import compile_program
+from reports.records import Output, ProviderRecord, RunResult
+from runtime.graph.ops import Op
+from runtime.models.catalog import Model, find_model
+from runtime.providers.choice import open_provider
+from runtime.weights.assets import Assets, RandomAssets, StoredAssets
+from topologies.errors import SuperchipError
+from topologies.units import MS
+
+DEFAULTS = Defaults(isl=128, osl=64, concurrency=None)
+MAX_RUN_TOKENS = 50_000_000
+
+log = logging.getLogger("superchip")
+
+
+@common.takes(RunOptions)
+def run(options: RunOptions) -> RunResult:
+    """Generate real tokens on the emulated cluster, and time them."""
+    started, progress = perf_counter(), reporter.get()
+    common.check_outputs(options)
+    texts = [options.prompt] if isinstance(options.prompt, str) else options.prompt or []
+    _check(options, texts)
+
+    # A built-in shape lets a bad plan be refused without the network.
+    model = find_model(options.model)
+    workload = build_workload(options, DEFAULTS, [1] * len(texts))
+    provider = open_provider(options.provider)
+    provider.check([op for op, _ in model.graph().ops(Op)])
+    set_up(replace(options, kv_cache_tokens=None), model, workload.longest)
+
+    model, assets = _assets(options, model)
+    prompts, workload = _prompts(options, texts, model, assets, workload)
+    setup = set_up(options, model, workload.longest)
+    deployment = setup.deployment
+    if not options.trace:
+        _check_servable(deployment, workload)
+    if options.weights or options.kv or model.quantisation.experts.bits < 16:
+        log.warning("Weight and KV formats change simulated time and memory, never the values.")
+
+    try:
+        weights, loading = assets.weights(), partial(progress, f"Loading on {provider.adapter}")
+        page_size = deployment.engine.block_size
+        kernels = [
+            (pool, compile_program(pool.program, provider, weights, page_size, loading))
+            for pool in deployment.pools
+        ]
+        load_seconds = perf_counter() - started
+        total = int(workload.trace.prompts.sum() + workload.trace.outputs.sum()) - len(prompts)
+        session = ValueSession(
+            kernels,
+            prompts,
+            Sampler(options.temperature, options.seed),
+            frozenset() if options.ignore_eos else assets.end_tokens(),
+            lambda done: progress("Generating", min(done, total), total),
+        )
+        service = Service(deployment, workload, session=session)
+        service.run()
+        host = host_use(provider, kernels)
+    finally:
+        provider.shutdown()
+
+    outputs = [
+        Output(
+            prompt=texts[number] if texts else None,
+            prompt_token_ids=prompt,
+            token_ids=tokens[len(prompt) :],
+            text=assets.tokenizer.decode(tokens[len(prompt) :]),
+        )
+        for number, (prompt, tokens) in enumerate(zip(prompts, session.tokens, strict=True))
+    ]
+    record = ProviderRecord(
+        name=provider.name,
+        adapter=provider.adapter,
+        load_time_ms=load_seconds / MS,
+        decode_tokens_per_s=session.decode_speed,
+    )
+    result = build_result(
+        *(RunResult, options, setup, workload, service, perf_counter() - started, host),
+        outputs=outputs,
+        provider=record,
+    )
+    common.write_outputs(options, result)
+    return result
+
+
+def _check(options: RunOptions, texts: list[str]) -> None:
+    if texts:
+        refuse_together(options, "prompt", "isl", "requests", "trace")
+    refuse_together(options, "chat", "random_weights")
+    if options.chat and not texts:
+        raise SuperchipError("--chat needs a --prompt.")
+    if any("\ud800" <= character <= "\udfff" for text in texts for character in text):
+        raise SuperchipError("A --prompt is not valid UTF-8 text.")
+
+
+def _assets(options: RunOptions, model: Model) -> tuple[Model, Assets]:
+    if options.random_weights:
+        return model, RandomAssets(options.seed, model.config.vocabulary)
+    if model.quantisation.experts.bits < 16:
+        raise SuperchipError(
+            f"{model.name} is stored in {model.quantisation.experts.name}, and only bf16, f16 and "
+            "f32 checkpoints execute. Use an unquantised one with --weights, or --random-weights."
+        )
+    if model.folder is None:
+        model = find_model(options.model, files=True)
+    assert model.folder
+    return model, StoredAssets(model.folder, model.hub_id, model.config.eos)
+
+
+def _prompts(
+    options: RunOptions, texts: list[str], model: Model, assets: Assets, workload: Workload
+) -> tuple[list[list[int]], Workload]:
+    """The prompts' tokens, and the workload that has them."""
+    vocabulary = model.config.vocabulary
+    if not texts:
+        if (tokens := workload.trace.prompts.sum()) > MAX_RUN_TOKENS:
+            raise SuperchipError(
+                f"{tokens:,} prompt tokens are past run's limit of {MAX_RUN_TOKENS:,}. "
+                "Use `superchip simulate`."
+            )
+        return random_prompts(workload.trace, vocabulary, options.seed), workload
+
+    prompts = [assets.tokenizer.encode(text, chat=options.chat) for text in texts]
+    if max(max(prompt, default=0) for prompt in prompts) >= vocabulary:
+        raise SuperchipError(f"The tokenizer gives ids beyond the vocabulary of {vocabulary:,}.")
+    workload = build_workload(options, DEFAULTS, [len(prompt) for prompt in prompts])
+    trace = replace(workload.trace, prefix_ids=prompts, tokens_per_id=1)
+    return prompts, replace(workload, trace=trace)
+
+
+def _check_servable(deployment: Deployment, workload: Workload) -> None:
+    lengths = zip(workload.trace.prompts.tolist(), workload.trace.outputs.tolist(), strict=True)
+    for number, (prompt, output) in enumerate(lengths, 1):
+        if obstacle := deployment.obstacle(prompt, output):
+            raise SuperchipError(
+                f"Request {number}, with {prompt:,} tokens in and {output:,} out, {obstacle}."
+            )

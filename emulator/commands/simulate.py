@@ -1,0 +1,37 @@
+"""`superchip simulate`."""
+
+from functools import partial
+from time import perf_counter
+
+from emulator.commands import common
+from emulator.options import SimulateOptions
+from emulator.progress import reporter
+from emulator.results.record import build_result
+from emulator.results.statistics import HostUse
+from emulator.serving.service import Service
+from emulator.setup import set_up
+from emulator.workloads.workload import Defaults, build_workload
+from reports.records import SimulationResult
+from runtime.models.catalog import find_model
+
+DEFAULTS = Defaults(isl=1024, osl=256, concurrency=32)
+
+
+@common.takes(SimulateOptions)
+def simulate(options: SimulateOptions) -> SimulationResult:
+    """Time a workload from shapes alone, for a model of any size."""
+    started = perf_counter()
+    common.check_outputs(options)
+    model = find_model(options.model)
+    with common.collector_paused():
+        workload = build_workload(options, DEFAULTS)
+        setup = set_up(options, model, workload.longest)
+        progress = partial(reporter.get(), "Simulating")
+        service = Service(setup.deployment, workload, progress=progress)
+        service.run()
+        seconds = perf_counter() - started
+        result = build_result(
+            SimulationResult, options, setup, workload, service, seconds, HostUse()
+        )
+    common.write_outputs(options, result)
+    return result

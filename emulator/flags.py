@@ -1,0 +1,62 @@
+"""A command's flags, from its options class. Values are checked by the API, not here."""
+
+from collections.abc import Callable
+from dataclasses import Field, fields
+from inspect import Parameter, Signature
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import typer
+
+from emulator.options import ALIASES, flag
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+
+
+def with_flags(kind: Any) -> Callable[[Command], Command]:
+    """The command gets `as_json` and the options by keyword; None for those not given."""
+
+    def decorate(command: Command) -> Command:
+        as_json = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=JsonFlag)
+        command.__signature__ = Signature([*map(_parameter, fields(kind)), as_json])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def _parameter(field: "Field[Any]") -> Parameter:
+    text = field.metadata["help"]
+    if not field.kw_only:
+        argument = typer.Argument(help=text, metavar=field.name.upper(), show_default=False)
+        return Parameter(field.name, Parameter.KEYWORD_ONLY, annotation=Annotated[str, argument])
+
+    leaves = _leaves(field.type)
+    choices = [leaf for leaf in leaves if isinstance(leaf, str)]
+    kind = next((known for known in (list[str], bool, int, float) if known in leaves), str)
+    metavars: dict[object, str] = {int: "N", float: "X"}
+    if choices:
+        text = f"{' | '.join(choices)}. {text}"
+    option = typer.Option(
+        flag(field.name),
+        *(flag(alias) for alias, name in ALIASES.items() if name == field.name),
+        help=text,
+        metavar=metavars.get(kind, "FILE" if Path in leaves else "NAME" if choices else "TEXT"),
+        show_default=str(field.default) if field.default else False,
+        rich_help_panel=field.metadata["panel"],
+    )
+    annotation: Any = Annotated[kind | None, option]
+    return Parameter(field.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _leaves(annotation: Any) -> list[Any]:
+    """The plain types and the literal values in an annotation."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return list(arguments)
+    if origin in (None, list):
+        return [annotation]
+    return [
+        leaf for part in arguments[: 1 if origin is Annotated else None] for leaf in _leaves(part)
+    ]

@@ -1,0 +1,123 @@
+"""Every option, once: the API's keywords, the command line's flags and a config file's keys.
+
+This module loads with `--help`, so it imports nothing slow. None means "not given".
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Le
+
+MAX_REQUESTS = 20_000_000
+MAX_TOKENS = 100_000_000
+
+Degree = Annotated[int, Ge(1), Le(100_000)]
+Tokens = Annotated[int, Ge(1), Le(MAX_TOKENS)]
+Requests = Annotated[int, Ge(1), Le(MAX_REQUESTS)]
+Share = Annotated[float, Gt(0), Le(1)]
+Amount = Annotated[float, Ge(0), Le(1e6)]
+Scale = Annotated[float, Ge(1e-6), Le(1e6)]
+
+ALIASES = {"tensor_parallel_size": "tp", "pipeline_parallel_size": "pp", "max_tokens": "osl"}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def option(panel: str, text: str, default: Any = None) -> Any:
+    return field(default=default, kw_only=True, metadata={"panel": panel, "help": text})
+
+
+@dataclass(frozen=True)
+class ServingOptions:
+    """What `run` and `simulate` share."""
+
+    model: str | Path = field(metadata={"help": "A Hugging Face id, a folder or a config.json."})
+
+    chip: str | Path = option("Cluster", "A profile (see `superchip chips`) or a file.", "gh200")
+    gpus: Degree | None = option("Cluster", "Repeat the profile up to this size; --dp fills it.")
+
+    tp: Degree | None = option("Plan", "Tensor parallelism. With no plan, the smallest that fits.")
+    pp: Degree | None = option("Plan", "Pipeline stages.")
+    dp: Degree | None = option("Plan", "Replicas.")
+    ep: Degree | None = option("Plan", "Groups over which a stage's experts are spread.")
+    attention_dp: Degree | None = option("Plan", "Attention groups in a stage (default ep / tp).")
+    micro_batches: Degree | None = option("Plan", "Steps in flight in a pipeline (default pp).")
+
+    prefill_tp: Degree | None = option("Prefill pool", "As --tp. Any of these adds the pool.")
+    prefill_pp: Degree | None = option("Prefill pool", "As --pp.")
+    prefill_dp: Degree | None = option("Prefill pool", "As --dp.")
+    prefill_ep: Degree | None = option("Prefill pool", "As --ep.")
+    prefill_attention_dp: Degree | None = option("Prefill pool", "As --attention-dp.")
+    prefill_micro_batches: Degree | None = option("Prefill pool", "As --micro-batches.")
+
+    engine: Literal["vllm", "sglang", "trtllm"] = option("Engine", "Whose defaults apply.", "vllm")
+    weights: Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4"] | None = option(
+        "Engine", "Emulated weight format (default: the checkpoint's)."
+    )
+    kv: Literal["bf16", "fp8"] | None = option(
+        "Engine", "Emulated KV cache format (default: the checkpoint's)."
+    )
+    max_num_seqs: Degree | None = option("Engine", "Running requests in an attention group.")
+    max_num_batched_tokens: Tokens | None = option(
+        "Engine", "Tokens that an attention group has in flight."
+    )
+    max_model_len: Tokens | None = option("Engine", "Longest request (default: the model's).")
+    gpu_memory_utilization: Share | None = option("Engine", "The share of HBM that may be used.")
+    block_size: Annotated[int, Ge(1), Le(1024)] | None = option("Engine", "Tokens in a KV block.")
+    kv_cache_tokens: Annotated[int, Ge(1), Le(10**15)] | None = option(
+        "Engine", "An attention group's KV capacity (default: the memory that is left)."
+    )
+    no_prefix_caching: bool = option("Engine", "Compute every prompt in full.", False)
+    router: Literal["round-robin", "least-loaded", "cache-aware"] = option(
+        "Engine", "How requests are spread over replicas and attention groups.", "round-robin"
+    )
+
+    isl: Tokens | None = option("Workload", "Prompt tokens.")
+    osl: Tokens | None = option("Workload", "Output tokens.")
+    min_length_ratio: Share | None = option(
+        "Workload", "Draw each length uniformly from this share of it up to all of it."
+    )
+    requests: Requests | None = option("Workload", "Requests to measure.")
+    warmup_requests: Annotated[int, Ge(0), Le(MAX_REQUESTS)] = option(
+        "Workload", "Requests served first and not measured.", 0
+    )
+    concurrency: Requests | None = option("Workload", "Closed loop: requests kept in flight.")
+    rate: Annotated[float, Ge(1e-4)] | None = option(
+        "Workload", "Poisson arrivals a second; inf sends everything at once."
+    )
+    trace: str | Path | None = option("Workload", "An Azure, Mooncake, BurstGPT or Vidur trace.")
+    seed: Annotated[int, Ge(0), Le(2**63)] = option("Workload", "For all that is random.", 0)
+
+    mode: Literal["functional", "timed", "hybrid"] = option(
+        "Timing", "What takes time: nothing, everything, or all but the links.", "timed"
+    )
+    compute_scale: Scale = option("Timing", "Multiplies compute, launch and host time.", 1.0)
+    memory_scale: Scale = option("Timing", "Multiplies the time of HBM reads and writes.", 1.0)
+    nvlink_scale: Scale = option("Timing", "Multiplies the time on every link.", 1.0)
+    step_overhead_ms: Amount | None = option("Timing", "Host time in each step.")
+
+    config: str | Path | None = option("Files", "These options as TOML or JSON; flags win.")
+    save: str | Path | None = option("Files", "Write the result as JSON.")
+    csv: str | Path | None = option("Files", "Write a row for each request.")
+
+
+@dataclass(frozen=True)
+class SimulateOptions(ServingOptions):
+    pass
+
+
+@dataclass(frozen=True)
+class RunOptions(ServingOptions):
+    prompt: list[str] | str | None = option(
+        "Values", "Taken raw; repeat for more. With none, --isl seeded random tokens."
+    )
+    chat: bool = option("Values", "Put each prompt into the model's chat template.", False)
+    ignore_eos: bool = option("Values", "Go on past an end token.", False)
+    temperature: Amount = option("Values", "0 is greedy.", 0.0)
+    provider: Literal["wgpu", "numpy"] | None = option(
+        "Values", "What computes (default: wgpu, or NumPy if there is no adapter)."
+    )
+    random_weights: bool = option("Values", "Seeded weights: nothing is downloaded.", False)

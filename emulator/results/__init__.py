@@ -1,0 +1,1 @@
+"""From a finished service to its record."""

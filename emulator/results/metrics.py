@@ -1,0 +1,76 @@
+"""Latencies and throughputs, as `vllm bench serve` defines them."""
+
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emulator.results.gaps import Gaps
+from emulator.serving.service import Service
+from reports.records import Metrics, RequestTable
+from topologies.units import MS
+
+PERCENTILES = {"median": 50, "p90": 90, "p99": 99}
+
+
+def measure(service: Service, gpus: int) -> tuple[Metrics, RequestTable]:
+    requests = service.requests
+
+    def column(name: str, dtype: type) -> NDArray[Any]:
+        return np.fromiter(map(attrgetter(name), requests), dtype, len(requests))
+
+    arrival, first, finished = (column(n, float) for n in ("arrival", "first_token", "finished"))
+    prompt, output = column("prompt", int), column("generated", int)
+    cached, preemptions = column("cached", int), column("preemptions", int)
+    measured = column("measured", bool)
+    done = measured & ~np.isnan(finished)
+    if service.deployment.cost.mode == "functional":
+        first = np.full_like(first, np.nan)
+        finished = first
+    latencies = {
+        "ttft": (first - arrival) / MS,
+        "tpot": (finished - first) / np.where(output > 1, output - 1, np.nan) / MS,
+        "e2el": (finished - arrival) / MS,
+    }
+
+    figures: dict[str, float] = {}
+    for name, values in latencies.items():
+        if (defined := values[done & ~np.isnan(values)]).size:
+            figures[f"mean_{name}_ms"] = defined.mean()
+            found = np.percentile(defined, list(PERCENTILES.values()))
+            figures |= {f"{k}_{name}_ms": v for k, v in zip(PERCENTILES, found, strict=True)}
+    duration = 0.0
+    if figures:
+        duration = finished[done].max() - arrival[done].min()
+        figures["request_throughput"] = done.sum() / duration
+        figures["output_throughput"] = output[done].sum() / duration
+        figures["output_throughput_per_gpu"] = figures["output_throughput"] / gpus
+    if "mean_tpot_ms" in figures:
+        figures["output_throughput_per_user"] = 1 / (figures["mean_tpot_ms"] * MS)
+        gaps = Gaps(np.frombuffer(b"".join(r.gaps for r in service.decoders)).reshape(-1, 4))
+        figures["mean_itl_ms"] = gaps.mean() / MS
+        figures |= {f"{k}_itl_ms": gaps.percentile(p) / MS for k, p in PERCENTILES.items()}
+
+    metrics = Metrics(
+        completed=done.sum(),
+        failed=measured.sum() - done.sum(),
+        total_input_tokens=prompt[done].sum(),
+        total_output_tokens=output[done].sum(),
+        duration_s=duration,
+        prefix_hit_rate=cached[done].sum() / prompt[done].sum() if done.any() else None,
+        preemptions=preemptions[done].sum(),
+        **figures,
+    )
+    columns: dict[str, NDArray[Any] | list[str]] = {
+        "id": np.arange(len(requests)),
+        "measured": measured,
+        "arrival_s": arrival,
+        "input_tokens": prompt,
+        "output_tokens": output,
+        "cached_tokens": cached,
+        **{f"{name}_ms": values for name, values in latencies.items()},
+        "preemptions": preemptions,
+        "failure": [request.failure or "" for request in requests],
+    }
+    return metrics, RequestTable(columns)

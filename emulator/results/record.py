@@ -1,0 +1,82 @@
+"""Putting the result together."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from emulator.options import ServingOptions
+from emulator.results.diagnosis import bottleneck, step_times
+from emulator.results.metrics import measure
+from emulator.results.statistics import HostUse, close_books, statistics
+from emulator.serving.service import Pool, Service
+from emulator.setup import Setup
+from emulator.workloads.workload import Workload
+from parallelism.footprint import Footprint
+from reports.records import Failure, Memory, PlanRecord, PoolPlan, SimulationResult
+
+Result = TypeVar("Result", bound=SimulationResult)
+
+FILE_OPTIONS = ("config", "save", "csv")
+
+
+def build_result(
+    kind: type[Result],
+    options: ServingOptions,
+    setup: Setup,
+    workload: Workload,
+    service: Service,
+    wall_seconds: float,
+    host: HostUse,
+    **more: Any,
+) -> Result:
+    deployment = setup.deployment
+    chip = deployment.cost.cluster.chip
+    pools = deployment.pools
+    decode, *prefill = map(_pool_plan, pools)
+    gpus = sum(pool.program.plan.gpus for pool in pools)
+    metrics, requests = measure(service, gpus)
+    books = close_books(service)
+    inputs = asdict(options) | setup.resolved | workload.resolved
+    failures = Counter(r.failure for r in service.requests if r.failure and r.measured)
+
+    result = kind(
+        inputs={
+            name: str(value) if isinstance(value, Path) else value
+            for name, value in inputs.items()
+            if value is not None and name not in FILE_OPTIONS
+        },
+        hardware=chip.model_copy(update={"sources": {}}),
+        timing_basis="Uncalibrated: data-sheet rates with typical efficiencies.",
+        plan=PlanRecord(**(dict(decode) | {"gpus": gpus}), prefill=prefill[0] if prefill else None),
+        metrics=metrics,
+        failures=[Failure(reason=reason, requests=count) for reason, count in failures.items()],
+        memory=_memory(deployment.decode, setup.fullest[0], chip.gpu.hbm_bytes),
+        prefill_memory=_memory(pools[1], setup.fullest[1], chip.gpu.hbm_bytes) if prefill else None,
+        step_time=step_times(books),
+        bottleneck=bottleneck(service, books, metrics),
+        stats=statistics(service, books, host, wall_seconds),
+        **more,
+    )
+    result._requests = requests
+    return result
+
+
+def _pool_plan(pool: Pool) -> PoolPlan:
+    plan = pool.program.plan
+    return PoolPlan(**asdict(plan), micro_batches=pool.micro_batches, gpus=plan.gpus)
+
+
+def _memory(pool: Pool, fullest: Footprint, hbm_bytes: int) -> Memory:
+    tokens = pool.cache.blocks * pool.cache.block_size
+    cache_bytes = round(tokens * fullest.cache.per_token)
+    left = hbm_bytes - fullest.weights - fullest.activations - cache_bytes
+    return Memory(
+        hbm_bytes=hbm_bytes,
+        weights_bytes=fullest.weights,
+        activations_bytes=fullest.activations,
+        reserve_bytes=max(left, fullest.reserve),
+        kv_cache_bytes=cache_bytes,
+        kv_bytes_per_token=round(fullest.cache.per_token),
+        kv_capacity_tokens=tokens,
+    )

@@ -1,0 +1,27 @@
+"""Choosing tokens."""
+
+import numpy as np
+
+from runtime.providers.base import Outputs
+
+
+class Sampler:
+    """Each request has its own generator and draws once for each token, so its output depends on
+    neither its neighbours nor the plan."""
+
+    def __init__(self, temperature: float, seed: int) -> None:
+        self.needs_logits = temperature > 0
+        self._temperature, self._seed = temperature, seed
+        self._generators: dict[int, np.random.Generator] = {}
+
+    def choose(self, request: int, outputs: Outputs, row: int) -> int:
+        if outputs.logits is None:
+            return int(outputs.tokens[row])
+        if request not in self._generators:
+            self._generators[request] = np.random.default_rng([self._seed, request])
+        logits = outputs.logits[row].astype(np.float64)
+        with np.errstate(over="ignore"):
+            cumulative = np.cumsum(np.exp((logits - logits.max()) / self._temperature))
+        return int(
+            np.searchsorted(cumulative, (1 - self._generators[request].random()) * cumulative[-1])
+        )

@@ -1,0 +1,1 @@
+"""Serving as engines do it. Nothing here touches a tensor."""

@@ -1,0 +1,321 @@
+"""Continuous batching: who is in the next step of a micro-batch, and what that step measures."""
+
+from heapq import heapify, heappop, heappush
+from math import inf
+from typing import TYPE_CHECKING
+
+from emulator.cost.pricing import Load
+from emulator.serving.group import Cohort
+from emulator.serving.race import Race
+from emulator.serving.request import Request
+
+if TYPE_CHECKING:
+    from emulator.serving.replica import Replica
+
+Scheduled = tuple[Cohort, Request, int, int]
+"""A chunk of a prompt: from one token up to another."""
+
+
+class MicroBatch:
+    """All attention groups step together, since they meet at the experts; an idle one just waits.
+
+    Decodes come first, then prompts in chunks, first come first served. When the cache is full the
+    newest request is preempted and later recomputed.
+    """
+
+    def __init__(self, replica: "Replica", lanes: int) -> None:
+        self.replica = replica
+        self.cohorts = [Cohort(self, group) for group in replica.groups]
+        self.step = 0
+        self.chunks: list[Scheduled] = []
+        """Of the step in flight."""
+        self.ready: dict[Cohort, None] = {}
+        """Those that may have a prompt to work on."""
+        self.fetched: list[tuple[Cohort, Request]] = []
+        """Requests whose cache has come from the prefill pool, to join at the next step."""
+        self.decodes = 0
+        self.safe_until: float = inf
+        self._lanes = lanes
+        self._budget = replica.engine.max_num_batched_tokens // lanes
+        self._max_running = replica.engine.max_num_seqs
+        self._window = replica.window
+        self._slopes = replica.priced.whole.slopes
+        self._endings: list[tuple[int, int, Request, Cohort]] = []
+        """A heap, by the step that makes a request's last token."""
+        self._knots: list[tuple[int, int, Request, Cohort]] = []
+        """A heap, by the step at which a request's context reaches the window."""
+        self._measured = 0
+        self._late: list[Request] = []
+        """Measured requests whose last token did not come from this micro-batch's last step."""
+        self._last_end = 0.0
+        self._pacer = self.cohorts[0]
+        self._race = Race(len(self.cohorts)) if len(self.cohorts) > 1 else None
+
+    def schedule(self) -> Load | None:
+        """Form the next step, if there is anything to do."""
+        if self.fetched:
+            self._join_fetched()
+        self.step = step = self.step + 1
+        while self._knots and self._knots[0][0] <= step:
+            *_, request, cohort = heappop(self._knots)
+            cohort.near_base += self._window - request.origin
+            cohort.near_count -= 1
+            self._update_race(cohort)
+        if step > self.safe_until:
+            self._make_room()
+        pacer, count = self._pacer, self.decodes
+        if race := self._race:
+            pacer = self._pacer = self.cohorts[race.leader(step)]
+            count = max(race.counts)
+        context = pacer.base + pacer.count * step
+        near = pacer.near_base + pacer.near_count * step
+        load = (count, count, self.decodes, count, 0, context, near, 0, 0, 0, self.decodes)
+        if self.ready:
+            for cohort in tuple(self.ready):
+                load = self._add_prompts(cohort, load)
+        return load if self.decodes or self.chunks else None
+
+    def steady(self) -> tuple[int, int, int]:
+        """For a step with no prompts: for how many steps, this one included, the batch stays as it
+        is; and by how much its context, and its context within the window, grow with each."""
+        pacer, last = self._pacer, self._endings[0][0]
+        if self._knots and self._knots[0][0] <= last:
+            last = self._knots[0][0] - 1
+        if self.safe_until < last:
+            last = max(int(self.safe_until), self.step)
+        if self._race:
+            last = self._race.leads_until(pacer.group.index, self.step, last)
+        return last - self.step + 1, pacer.count, pacer.near_count
+
+    @property
+    def will_finish(self) -> bool:
+        """Whether the step in flight may end a request."""
+        return bool(self.chunks) or self._endings[0][0] <= self.step
+
+    def complete(self, first_end: float, second_gap: float, growth: float, steps: int) -> float:
+        """Hand out the tokens of that many steps. From the second on, each takes `growth` longer
+        than the one before. Returns when the last ends."""
+        replica, more = self.replica, steps - 1
+        end = first_end + more * (second_gap + growth * (more - 1) / 2)
+        if self._measured:
+            replica.note_gaps(first_end - self._last_end, growth, steps, self._measured)
+        if self._late:
+            for request in self._late:
+                replica.note_gaps(first_end - request.last_token, 0, 1, 1)
+            replica.note_gaps(second_gap, growth, more, len(self._late))
+            self._measured += len(self._late)
+            self._late.clear()
+        self._last_end = end
+
+        while self._endings and self._endings[0][0] <= self.step:
+            *_, request, cohort = heappop(self._endings)
+            self._leave(cohort, request, self.step)
+            self._finish(cohort, request, end)
+        if self.chunks:
+            for cohort, request, _, stop in self.chunks:
+                if stop == request.prompt + request.generated:
+                    self._prefilled(cohort, request, end)
+            self.chunks.clear()
+        return end
+
+    def stop_early(self, cohort: Cohort, request: Request) -> None:
+        """The token that the step in flight gave this request is an end token."""
+        if request in cohort.decoding:
+            request.output = request.origin + self.step + 1 - request.prompt
+            self._withdraw(request)
+            heappush(self._endings, (self.step, request.id, request, cohort))
+        else:
+            request.output = request.generated + 1
+
+    def _join_fetched(self) -> None:
+        for cohort, request in self.fetched:
+            request.computed = request.prompt
+            self._join(cohort, request)
+            if request.measured:
+                self._late.append(request)
+        self.fetched.clear()
+
+    def _add_prompts(self, cohort: Cohort, load: Load) -> Load:
+        """Spend a group's token budget, and return the step's load with that."""
+        cache, window = cohort.group.cache, self._window
+        budget = self._budget - cohort.count
+        prefill = outputs = pairs = near_pairs = prefix = 0
+        while prefill < budget:
+            request = cohort.prefilling or self._admit(cohort)
+            if request is None:
+                del self.ready[cohort]
+                break
+            start, length = request.computed, request.prompt + request.generated
+            stop = request.computed = min(length, start + budget - prefill)
+            self.chunks.append((cohort, request, start, stop))
+            if request.path:
+                cache.publish(request)
+            prefill += stop - start
+            prefix += start
+            pairs += (stop - start) * (stop + start + 1) // 2
+            if window:
+                low, high = min(start, window), min(stop, window)
+                near_pairs += (high - low) * (high + low + 1) // 2
+                near_pairs += (stop - start - high + low) * window
+            outputs += stop == length
+            cohort.prefilling = None if stop == length else request
+        if not prefill:
+            return load
+
+        context = cohort.base + cohort.count * self.step
+        near = cohort.near_base + cohort.near_count * self.step
+        sums: tuple[float, float, float, float, float] = (context, near, pairs, near_pairs, prefix)
+        tokens, most_outputs, most_prefill = cohort.count + prefill, cohort.count + outputs, prefill
+        if self._race:  # Each measure is the largest group's, and the slowest attention counts.
+            tokens, most_outputs = max(tokens, load[0]), max(most_outputs, load[1])
+            most_prefill = max(prefill, load[4])
+            sums = max(sums, load[5:10], key=self._attention_seconds)
+        return (
+            tokens,
+            most_outputs,
+            load[2] + prefill,
+            load[3],
+            most_prefill,
+            *sums,
+            load[10] + outputs,
+        )
+
+    def _attention_seconds(self, sums: tuple[float, float, float, float, float]) -> float:
+        a, b, c, d, e = self._slopes
+        return a * sums[0] + b * sums[1] + c * sums[2] + d * sums[3] + e * sums[4]
+
+    def _admit(self, cohort: Cohort) -> Request | None:
+        """The next waiting request that needs a prefill, if there is a seat and room for it."""
+        group = cohort.group
+        waiting, cache = group.waiting, group.cache
+        while waiting and group.running < self._max_running and cohort.seats < self._budget:
+            # Micro-batches take even shares, so that there is something to overlap.
+            if cohort.seats * self._lanes >= group.running + len(waiting):
+                break
+            request = waiting[0]
+            if not cache.admit(
+                request, request.prompt + (0 if request.source else request.generated)
+            ):
+                break
+            waiting.popleft()
+            group.running += 1
+            cohort.seats += 1
+            if cache.promised > cache.capacity:
+                group.recheck_room()
+            if request.source:
+                self.replica.fetch(cohort, request)
+                continue
+            if not request.preemptions:
+                request.cached = request.computed
+            return request
+        return None
+
+    def _prefilled(self, cohort: Cohort, request: Request, now: float) -> None:
+        if not request.generated:
+            request.first_token = now
+        elif request.measured:
+            self.replica.note_gaps(now - request.last_token, 0, 1, 1)
+        request.generated += 1
+        if request.generated >= request.output:
+            self._finish(cohort, request, now)
+        else:
+            self._join(cohort, request)
+            self._measured += request.measured
+
+    def _join(self, cohort: Cohort, request: Request) -> None:
+        cache = cohort.group.cache
+        origin = request.origin = request.computed - self.step
+        cohort.decoding[request] = None
+        cohort.count += 1
+        cohort.base += origin
+        cohort.phases[origin % cache.block_size] += 1
+        cache.held += -request.computed // cache.block_size
+        self.decodes += 1
+        last_step = request.prompt + request.output - 1 - origin
+        heappush(self._endings, (last_step, request.id, request, cohort))
+        if window := self._window:
+            if request.computed >= window:
+                cohort.near_base += window
+            else:
+                cohort.near_base += origin
+                cohort.near_count += 1
+                if window - origin <= last_step:
+                    heappush(self._knots, (window - origin, request.id, request, cohort))
+        if cache.promised > cache.capacity:
+            cohort.group.recheck_room()
+        if self._race:
+            self._update_race(cohort)
+
+    def _leave(self, cohort: Cohort, request: Request, last_step: int) -> None:
+        """Stop decoding. `last_step` is the last that it took part in."""
+        cache, origin = cohort.group.cache, request.origin
+        request.computed = origin + last_step
+        request.generated = request.computed + 1 - request.prompt
+        del cohort.decoding[request]
+        cohort.count -= 1
+        cohort.base -= origin
+        cohort.phases[origin % cache.block_size] -= 1
+        cache.held -= -request.computed // cache.block_size
+        self.decodes -= 1
+        if request in self._late:
+            self._late.remove(request)
+        else:
+            self._measured -= request.measured
+            request.last_token = self._last_end
+        if window := self._window:
+            if origin + self.step >= window:
+                cohort.near_base -= window
+            else:
+                cohort.near_base -= origin
+                cohort.near_count -= 1
+        if self._race:
+            self._update_race(cohort)
+
+    def _finish(self, cohort: Cohort, request: Request, now: float) -> None:
+        cohort.seats -= 1
+        cohort.group.running -= 1
+        request.finished = now
+        self.replica.finished(request)
+
+    def _make_room(self) -> None:
+        """Preempt until this step's tokens fit, and work out for how long they will."""
+        for cohort in self.cohorts:
+            if cohort.safe_until < self.step:
+                cache = cohort.group.cache
+                while (free := cache.capacity - cache.used()) < 0:
+                    self._preempt(cohort)
+                if cache.promised <= cache.capacity or not cohort.count:
+                    cohort.safe_until = inf
+                elif self._lanes == 1:
+                    cohort.safe_until = self.step + cohort.steps_within(free)
+        self.safe_until = min(cohort.safe_until for cohort in self.cohorts)
+
+    def _preempt(self, cohort: Cohort) -> None:
+        group = cohort.group
+        if request := cohort.prefilling:
+            cohort.prefilling = None
+            length = request.prompt + request.generated
+        else:
+            request = next(reversed(cohort.decoding))
+            self._withdraw(request)
+            self._leave(cohort, request, self.step - 1)
+            length = request.computed
+        group.cache.keep_for_resuming(request)
+        group.cache.release(request, length)
+        request.preemptions += 1
+        cohort.seats -= 1
+        group.running -= 1
+        group.waiting.appendleft(request)
+        group.reconsider()
+
+    def _update_race(self, cohort: Cohort) -> None:
+        if self._race:
+            a, b = self._slopes[:2]
+            level = a * cohort.base + b * cohort.near_base
+            slope = a * cohort.count + b * cohort.near_count
+            self._race.update(cohort.group.index, cohort.count, level, slope)
+
+    def _withdraw(self, request: Request) -> None:
+        for heap in (self._endings, self._knots):
+            heap[:] = [entry for entry in heap if entry[2] is not request]
+            heapify(heap)

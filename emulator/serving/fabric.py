@@ -1,0 +1,57 @@
+"""Transfers that share links. Each link's bandwidth is divided evenly among those that cross it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+
+import simpy
+
+
+@dataclass(eq=False, slots=True)
+class Flow:
+    demands: dict[Hashable, float]
+    """The seconds for which it would occupy each link alone."""
+    done: Callable[[], None]
+    since: float
+    left: float = 1.0
+    """The share of it that was still to go at `since`."""
+    duration: float = 0.0
+    """For all of it, at its present pace."""
+    alarm: simpy.Event | None = None
+
+
+class Fabric:
+    def __init__(self, env: simpy.Environment) -> None:
+        self._env = env
+        self._flows: defaultdict[Hashable, dict[Flow, None]] = defaultdict(dict)
+
+    def transfer(
+        self, delay: float, demands: dict[Hashable, float], done: Callable[[], None]
+    ) -> None:
+        """Start a transfer after a delay. It goes at the pace of its slowest link."""
+        self._env.timeout(delay).callbacks.append(partial(self._start, demands, done))
+
+    def _start(self, demands: dict[Hashable, float], done: Callable[[], None], _: object) -> None:
+        flow = Flow(demands, done, self._env.now)
+        for link in demands:
+            self._flows[link][flow] = None
+        self._repace(flow)
+
+    def _end(self, flow: Flow, alarm: simpy.Event) -> None:
+        if alarm is flow.alarm:
+            for link in flow.demands:
+                del self._flows[link][flow]
+            self._repace(flow)
+            flow.done()
+
+    def _repace(self, changed: Flow) -> None:
+        now, flows = self._env.now, self._flows
+        for flow in {other: None for link in changed.demands for other in flows[link]}:
+            duration = max([alone * len(flows[link]) for link, alone in flow.demands.items()])
+            if duration != flow.duration or flow.alarm is None:
+                if flow.duration:
+                    flow.left = max(flow.left - (now - flow.since) / flow.duration, 0.0)
+                flow.since, flow.duration = now, duration
+                flow.alarm = self._env.timeout(flow.left * duration)
+                flow.alarm.callbacks.append(partial(self._end, flow))

@@ -1,0 +1,106 @@
+"""An attention group's queue and cache, and its share of each micro-batch."""
+
+from collections import deque
+from math import inf
+from operator import mul
+from typing import TYPE_CHECKING
+
+from emulator.serving.cache import CacheShape, KvCache
+from emulator.serving.request import Request
+
+if TYPE_CHECKING:
+    from emulator.serving.batch import MicroBatch
+    from emulator.serving.replica import Replica
+
+
+class Group:
+    """What a router sends requests to."""
+
+    def __init__(self, replica: "Replica", index: int, shape: CacheShape) -> None:
+        self.replica = replica
+        self.index = index
+        self.cohorts: list[Cohort] = []
+        self.cache = KvCache(shape, lambda: sum(cohort.blocks() for cohort in self.cohorts))
+        self.waiting: deque[Request] = deque()
+        self.running = 0
+        self.in_flight = 0
+        """Requests routed here that have not ended."""
+        self.served = 0
+
+    def enqueue(self, request: Request) -> None:
+        self.waiting.append(request)
+        self.reconsider()
+
+    def reconsider(self) -> None:
+        """Something changed that may let a waiting request in."""
+        if self.waiting:
+            for cohort in self.cohorts:
+                cohort.batch.ready[cohort] = None
+
+    def recheck_room(self) -> None:
+        """The cache may fill sooner than was worked out."""
+        for cohort in self.cohorts:
+            cohort.safe_until = cohort.batch.safe_until = -1
+
+    def release(self, request: Request) -> None:
+        self.cache.release(request, request.computed)
+        self.reconsider()
+
+
+class Cohort:
+    """A group's requests in one micro-batch.
+
+    Decoding requests all grow by a token a step, so sums over them are kept as a base and a count,
+    and a step touches none of them.
+    """
+
+    __slots__ = (
+        "_padding",
+        "base",
+        "batch",
+        "count",
+        "decoding",
+        "group",
+        "near_base",
+        "near_count",
+        "phases",
+        "prefilling",
+        "safe_until",
+        "seats",
+    )
+
+    def __init__(self, batch: "MicroBatch", group: Group) -> None:
+        self.batch = batch
+        self.group = group
+        self.seats = 0
+        self.prefilling: Request | None = None
+        self.decoding: dict[Request, None] = {}
+        """Oldest first."""
+        self.base = self.count = 0
+        """Their contexts add up to `base + count * step`."""
+        self.near_base = self.near_count = 0
+        """The same, each counted up to the model's window."""
+        size = group.cache.block_size
+        self.phases = [0] * size
+        """How many have each `origin % block_size`."""
+        self._padding = [-length % size for length in range(2 * size)]
+        self.safe_until: float = inf
+        """The last step for which the cache is known to have room."""
+
+    def receive(self, request: Request) -> None:
+        self.batch.fetched.append((self, request))
+
+    def blocks(self) -> int:
+        """That the decoding requests' tokens take."""
+        size, step = len(self.phases), self.batch.step
+        padding: int = sum(map(mul, self.phases, self._padding[step % size :]))
+        return (self.base + self.count * step + padding) // size
+
+    def steps_within(self, free_blocks: int) -> int:
+        """How many more steps need no more than that many new blocks."""
+        size, step = len(self.phases), self.batch.step
+        rounds, left = divmod(free_blocks, self.count)
+        steps = 0
+        while (left := left - self.phases[(-step - steps) % size]) >= 0:
+            steps += 1
+        return rounds * size + steps

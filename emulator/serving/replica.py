@@ -1,0 +1,207 @@
+"""A replica as a SimPy process: it forms steps, and lets their time pass."""
+
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from math import ceil, inf, sqrt
+from struct import Struct
+from typing import Any, Protocol
+
+import simpy
+
+from emulator.cost.ledger import Ledger
+from emulator.cost.pricing import Load, PricedProgram
+from emulator.cost.terms import Routes
+from emulator.serving.batch import MicroBatch
+from emulator.serving.cache import CacheShape
+from emulator.serving.engines import Engine
+from emulator.serving.group import Cohort, Group
+from emulator.serving.request import Request
+from parallelism.placement import Placement
+
+INSTANT = 1e-9
+"""Seconds within which two events count as simultaneous, so that rounding never orders them."""
+
+Process = Generator[simpy.Event, Any, None]
+
+_pack_gaps = Struct("4d").pack
+
+
+class Values(Protocol):
+    """What `run` adds to `simulate`."""
+
+    def execute(self, batch: MicroBatch) -> Routes | None:
+        """Compute the step that the batch has just formed."""
+
+
+@dataclass(frozen=True)
+class Hooks:
+    finished: Callable[[Request], None]
+    fetch: Callable[[Cohort, Request], None]
+    """Starts the transfer of a request's cache from the prefill pool."""
+    values: Values | None = None
+    stepwise: bool = False
+
+
+class Replica:
+    """It keeps its own time, `now`, which is ahead of the shared clock's.
+
+    It waits for the clock only if it is `coupled`: if others can send it something that is not in
+    its inbox from the start. Then it waits before it looks at its inbox, and before it acts.
+    """
+
+    def __init__(
+        self,
+        env: simpy.Environment,
+        priced: PricedProgram,
+        placement: Placement,
+        engine: Engine,
+        cache: CacheShape,
+        micro_batches: int,
+        hooks: Hooks,
+        coupled: bool,
+    ) -> None:
+        self.env, self.priced, self.placement, self.engine = env, priced, placement, engine
+        self.finished, self.fetch = hooks.finished, hooks.fetch
+        self.window = max(stage.window or 0 for stage in priced.program.stages)
+        self.groups = [Group(self, index, cache) for index in range(placement.plan.attention_dp)]
+        self.batches = [MicroBatch(self, micro_batches) for _ in range(micro_batches)]
+        for group in self.groups:
+            group.cohorts += [batch.cohorts[group.index] for batch in self.batches]
+        self.ledger = Ledger(priced)
+        self.gaps = bytearray()
+        """Runs of gaps between tokens: the first, the growth, how many, and for how many requests."""
+        self.now = 0.0
+        self.overlap = 0.0
+        """Seconds that stages worked beside an earlier one."""
+        self._values = hooks.values
+        self._jumps = not (hooks.values or hooks.stepwise)
+        self._coupled = coupled
+        self._inbox: deque[tuple[float, Callable[[Request], None], Request]] = deque()
+        self._listening = False
+        self._process = env.process(
+            self._serve() if micro_batches == 1 else self._serve_pipelined()
+        )
+
+    def post(self, time: float, action: Callable[[Request], None], request: Request) -> None:
+        """Have the action taken before the first step that starts at that time or later."""
+        self._inbox.append((time, action, request))
+        if self._listening:
+            self._listening = False
+            self._process.interrupt()
+
+    def note_gaps(self, first: float, growth: float, count: int, requests: int) -> None:
+        self.gaps += _pack_gaps(first, growth, count, requests)
+
+    def _serve(self) -> Process:
+        """With one micro-batch. While it only decodes, its step times form an arithmetic series,
+        and the replica jumps to where that ends."""
+        (batch,), inbox, env, coupled = self.batches, self._inbox, self.env, self._coupled
+        price, note = self.priced.whole, self.ledger.note
+        context_slope, near_slope = price.slopes[:2]
+        while True:
+            now = self.now
+            if coupled and env.peek() <= now + INSTANT:
+                yield self._at(now + INSTANT)
+            while inbox and inbox[0][0] <= now + INSTANT:
+                _, action, request = inbox.popleft()
+                action(request)
+            load = batch.schedule()
+            if load is None:
+                if coupled and not inbox:
+                    yield from self._listen(inf)
+                if not inbox:
+                    return
+                self.now = max(now, inbox[0][0])
+                continue
+
+            seconds, steps, growth = price.seconds(load), 1, 0.0
+            if self._values:
+                seconds += sum(self._execute(self._values, batch, load))
+            if self._jumps and not batch.chunks:
+                steps, context_growth, near_growth = batch.steady()
+                growth = context_slope * context_growth + near_slope * near_growth
+                last_start = now + (steps - 1) * (seconds + growth * (steps - 2) / 2)
+                if coupled and not inbox and env.peek() <= last_start + INSTANT:
+                    yield from self._listen(last_start + INSTANT)
+                if inbox and inbox[0][0] <= last_start + INSTANT:
+                    steps = min(steps, _steps_begun(inbox[0][0] - INSTANT - now, seconds, growth))
+                batch.step += steps - 1
+                half = (steps - 1) / 2
+                context, near = load[5] + context_growth * half, load[6] + near_growth * half
+                load = (*load[:5], context, near, 0, 0, 0, load[10])
+            note(load, steps)
+            if coupled and batch.will_finish:
+                yield self._at(now + steps * (seconds + growth * (steps - 1) / 2))
+            self.now = batch.complete(now + seconds, seconds + growth, growth, steps)
+
+    def _serve_pipelined(self) -> Process:
+        """With several micro-batches. Each stage takes their steps in the order of issue."""
+        inbox, env, coupled = self._inbox, self.env, self._coupled
+        prices = self.priced.stages
+        free_at = [0.0] * len(prices)
+        extra = [0.0] * len(prices)
+        idle = list(self.batches)
+        flying: deque[tuple[float, MicroBatch]] = deque()
+        while True:
+            now = self.now
+            if coupled and env.peek() <= now + INSTANT:
+                yield self._at(now + INSTANT)
+            while inbox and inbox[0][0] <= now + INSTANT:
+                _, action, request = inbox.popleft()
+                action(request)
+            # Forming one step can free room for a micro-batch that was passed over.
+            while batch := next((b for b in idle if b.decodes or b.ready or b.fetched), None):
+                if load := batch.schedule():
+                    if self._values:
+                        extra = self._execute(self._values, batch, load)
+                    self.ledger.note(load)
+                    end, busy_from, worked = now, max(now, free_at[-1]), 0.0
+                    for stage, price in enumerate(prices):
+                        seconds = price.seconds(load) + extra[stage]
+                        end = free_at[stage] = max(end, free_at[stage]) + seconds
+                        worked += seconds
+                    self.overlap += worked - (end - busy_from)
+                    idle.remove(batch)
+                    flying.append((end, batch))
+
+            landing = flying[0][0] if flying else inf
+            if coupled and idle and not inbox and env.peek() < landing + INSTANT:
+                yield from self._listen(landing)
+            elif coupled and not flying and not inbox:
+                yield from self._listen(inf)
+            if idle and inbox and inbox[0][0] < landing - INSTANT:
+                self.now = max(now, inbox[0][0])
+            elif flying:
+                _, batch = flying.popleft()
+                if coupled and batch.will_finish:
+                    yield self._at(landing)
+                self.now = batch.complete(landing, 0.0, 0.0, 1)
+                idle.append(batch)
+            else:
+                return
+
+    def _execute(self, values: Values, batch: MicroBatch, load: Load) -> list[float]:
+        """Returns what the real routing adds to each stage's expected time."""
+        routes = values.execute(batch)
+        return self.ledger.note_routes(load, routes) if routes else [0.0] * len(self.priced.terms)
+
+    def _at(self, time: float) -> simpy.Timeout:
+        return simpy.Timeout(self.env, max(time - self.env.now, 0))
+
+    def _listen(self, until: float) -> Process:
+        """Wait for that time, or for something to be posted."""
+        self._listening = True
+        try:
+            yield self._at(until) if until < inf else self.env.event()
+            self._listening = False
+        except simpy.Interrupt:
+            pass
+
+
+def _steps_begun(elapsed: float, first: float, growth: float) -> int:
+    """How many steps of an arithmetic series have begun after some time; at least one."""
+    if elapsed <= first:
+        return 1
+    linear = first - growth / 2
+    return ceil(2 * elapsed / (linear + sqrt(linear * linear + 2 * growth * elapsed)))

@@ -1,0 +1,237 @@
+"""A whole deployment under load: the client, the routers, and one or two pools of replicas."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import simpy
+
+from emulator.cost.model import CostModel
+from emulator.cost.pricing import PricedProgram
+from emulator.serving.cache import CacheShape
+from emulator.serving.engines import Engine
+from emulator.serving.group import Cohort, Group
+from emulator.serving.replica import Hooks, Process, Replica, Values
+from emulator.serving.request import Request
+from emulator.serving.router import ROUTERS
+from emulator.serving.transfers import KvTransfers
+from emulator.workloads.workload import Workload
+from parallelism.placement import place
+from parallelism.sharding import Program
+from topologies.errors import SuperchipError
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Replicas of one program."""
+
+    program: Program
+    cache: CacheShape
+    micro_batches: int
+    first_gpu: int = 0
+
+
+@dataclass(frozen=True)
+class Deployment:
+    cost: CostModel
+    engine: Engine
+    decode: Pool
+    """It also prefills, unless there is a pool for that."""
+    prefill: Pool | None
+    router: str
+    max_model_len: int
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [pool for pool in (self.decode, self.prefill) if pool]
+
+    def obstacle(self, prompt: int, output: int) -> str | None:
+        """Why such a request can never be served."""
+        if not prompt or not output:
+            return "has no prompt tokens" if output else "asks for no output tokens"
+        if prompt + output > self.max_model_len:
+            return f"is longer than --max-model-len ({self.max_model_len:,} tokens)"
+        for pool, length in ((self.decode, prompt + output - 1), (self.prefill, prompt)):
+            if pool and pool.cache.blocks_for(length) > pool.cache.blocks:
+                tokens = pool.cache.blocks * pool.cache.block_size
+                return f"does not fit the KV cache ({tokens:,} tokens)"
+        return None
+
+
+class Session(Values, Protocol):
+    """The values of a whole deployment."""
+
+    def move_cache(self, source: Request, target: Request) -> None: ...
+
+    def release(self, request: Request) -> None: ...
+
+    def has_ended(self, request: Request) -> bool:
+        """Whether its last token was an end token."""
+
+
+class Service:
+    def __init__(
+        self,
+        deployment: Deployment,
+        workload: Workload,
+        *,
+        session: Session | None = None,
+        stepwise: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        """With `stepwise`, or a session, every step is taken on its own."""
+        self.deployment, concurrency = deployment, workload.concurrency
+        cache = deployment.decode.cache
+        self.requests = workload.requests(
+            cache.block_size,
+            prefix_caching=cache.prefix_caching,
+            timeless=deployment.cost.mode == "functional",
+        )
+        self.prefill_seconds = 0.0
+        """That requests spent in the prefill pool, in all."""
+        self._concurrency, self._session, self._progress = concurrency, session, progress
+        self._env = simpy.Environment()
+        self._all_ended = self._env.event()
+        self._left = len(self.requests)
+        self._unsent = self._servable()
+        self.transfers = KvTransfers(self._env, deployment.cost)
+
+        plan = deployment.decode.program.plan
+        blind = deployment.router == "round-robin" or plan.dp * plan.attention_dp == 1
+        self._coupled = bool(deployment.prefill) or (plan.dp > 1 if concurrency else not blind)
+        hooks = partial(Hooks, fetch=self._fetch, values=session, stepwise=stepwise)
+        self.decoders = self._start(deployment.decode, hooks(self._finished))
+        self.prefillers = self._start(deployment.prefill, hooks(self._prefilled))
+        self._route = ROUTERS[deployment.router](_groups(self.prefillers or self.decoders))
+        self._route_decode = ROUTERS[deployment.router](_groups(self.decoders))
+
+    def run(self) -> None:
+        if self._concurrency:
+            for _, request in zip(range(self._concurrency), self._unsent, strict=False):
+                self._submit(request, 0.0)
+        elif self._coupled:
+            self._env.process(self._arrivals())
+        else:
+            for request in self._unsent:
+                self._submit(request, request.arrival)
+        try:
+            self._env.run(until=self._all_ended)
+        except RuntimeError as error:
+            if self._env.peek() < float("inf") or error.__cause__:
+                raise
+            stuck = [r.placement.gpus for r in self.replicas if any(g.in_flight for g in r.groups)]
+            ranks = ", ".join(f"{gpus[0]} to {gpus[-1]}" for gpus in stuck)
+            raise SuperchipError(f"Deadlock: GPUs {ranks} wait with requests unserved.") from error
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return self.decoders + self.prefillers
+
+    def _start(self, pool: Pool | None, hooks: Hooks) -> list[Replica]:
+        if pool is None:
+            return []
+        cost, engine = self.deployment.cost, self.deployment.engine
+        prices: dict[tuple[int, ...], PricedProgram] = {}
+        replicas = []
+        for placement in place(cost.cluster, pool.program.plan, pool.first_gpu):
+            if (domains := placement.domains) not in prices:
+                prices[domains] = PricedProgram(pool.program, placement, cost)
+            shape = (engine, pool.cache, pool.micro_batches)
+            replicas.append(
+                Replica(self._env, prices[domains], placement, *shape, hooks, self._coupled)
+            )
+        return replicas
+
+    def _servable(self) -> Iterator[Request]:
+        """The others fail on the spot."""
+        obstacle = self.deployment.obstacle
+        longest = 0
+        for request in self.requests:
+            prompt, output = request.prompt, request.output
+            # No request is in trouble if one with a prompt as long as its whole length was not.
+            if prompt + output > longest or not prompt or not output:
+                request.failure = obstacle(prompt, output)
+                if request.failure:
+                    self._count_ending()
+                    continue
+                if not obstacle(prompt + output - 1, 1):
+                    longest = prompt + output
+            yield request
+
+    def _arrivals(self) -> Process:
+        for request in self._unsent:
+            if request.arrival > self._env.now:
+                yield self._env.timeout(request.arrival - self._env.now)
+            self._submit(request, request.arrival)
+
+    def _submit(self, request: Request, now: float) -> None:
+        request.arrival = now
+        if self.prefillers:
+            request.source = Request(request.id, request.prompt, 1, request.path, measured=False)
+            request.path = ()
+            request = request.source
+        _send(request, self._route(request), now)
+
+    def _finished(self, request: Request) -> None:
+        group = request.group
+        group.in_flight -= 1
+        group.served += 1
+        group.release(request)
+        if self._session:
+            self._session.release(request)
+        self._ended(request.finished)
+
+    def _prefilled(self, twin: Request) -> None:
+        """The twin keeps its blocks until the decode pool has fetched them."""
+        request = self.requests[twin.id]
+        self.prefill_seconds += twin.finished - request.arrival
+        request.cached, request.preemptions, request.generated = twin.cached, twin.preemptions, 1
+        if request.output == 1 or (self._session and self._session.has_ended(twin)):
+            request.first_token = request.finished = twin.finished
+            request.group, request.source = twin.group, None
+            self._finished(twin)
+        else:
+            twin.group.in_flight -= 1
+            twin.group.served += 1
+            twin.group.reconsider()
+            _send(request, self._route_decode(request), twin.finished)
+
+    def _fetch(self, cohort: Cohort, request: Request) -> None:
+        twin, request.source = request.source, None
+        assert twin
+        source, target = twin.group, cohort.group
+
+        def arrived(now: float) -> None:
+            # As through a real proxy, the client sees the first token once the decoder has it.
+            request.first_token = request.last_token = now
+            if self._session:
+                self._session.move_cache(twin, request)
+                self._session.release(twin)
+            source.replica.post(now, source.release, twin)
+            target.replica.post(now, cohort.receive, request)
+
+        self.transfers.start(target.replica.now, source, target, request.prompt, arrived)
+
+    def _ended(self, now: float) -> None:
+        self._count_ending()
+        if self._concurrency and (request := next(self._unsent, None)):
+            self._submit(request, now)
+
+    def _count_ending(self) -> None:
+        self._left -= 1
+        if self._progress and not self._left % 1024:
+            self._progress(len(self.requests) - self._left, len(self.requests))
+        if not self._left:
+            self._all_ended.succeed()
+
+
+def _groups(replicas: list[Replica]) -> list[Group]:
+    """In an order that reaches every replica before it comes back to one."""
+    return [group for peers in zip(*(r.groups for r in replicas), strict=True) for group in peers]
+
+
+def _send(request: Request, group: Group, now: float) -> None:
+    request.group = group
+    group.in_flight += 1
+    group.replica.post(now, group.enqueue, request)

@@ -1,0 +1,98 @@
+"""Moving a request's KV cache from the prefill pool to the decode pool."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+import simpy
+
+from emulator.cost.model import Array, CostModel
+from emulator.serving.fabric import Fabric
+from emulator.serving.group import Group
+from parallelism.resharding import Move, cache_moves
+from topologies.cluster import LinkKind
+
+Size = list[float]
+"""Bytes for each token, for each token within the window, and for each request."""
+
+
+@dataclass
+class LinkUse:
+    bytes: float = 0.0
+    transfers: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class Route:
+    """From one attention group to another."""
+
+    ports: list[tuple[Hashable, Size]]
+    """The seconds on the busiest GPU's port, for each side and kind of link. A group's ports are
+    used by the same transfers, so the busiest stands for them all."""
+    totals: dict[LinkKind, Size]
+    latency: float
+    window: int
+
+
+@dataclass
+class KvTransfers:
+    env: simpy.Environment
+    cost: CostModel
+    use: defaultdict[LinkKind, LinkUse] = field(default_factory=lambda: defaultdict(LinkUse))
+    seconds: float = 0.0
+    """Over all transfers, waiting for a share of a link included."""
+
+    def __post_init__(self) -> None:
+        self._fabric = Fabric(self.env)
+        self._routes: dict[tuple[Group, Group], Route] = {}
+        self._delays = self.cost.delays(link=True)
+        self._moves: dict[Move, list[float]] = {}
+
+    def start(
+        self, now: float, source: Group, target: Group, tokens: int, done: Callable[[float], None]
+    ) -> None:
+        """`done` gets the time of arrival."""
+        route = self._routes.get((source, target)) or self._find_route(source, target)
+        near = min(tokens, route.window)
+        demands = {port: a * tokens + b * near + c for port, (a, b, c) in route.ports}
+        alone = route.latency + max(demands.values())
+
+        def arrive() -> None:
+            seconds = self.env.now - now if self._delays else alone
+            self.seconds += seconds
+            for link, (a, b, c) in route.totals.items():
+                use = self.use[link]
+                use.bytes += a * tokens + b * near + c
+                use.transfers += 1
+                use.seconds += seconds
+            done(self.env.now if self._delays else now)
+
+        wait = max(now - self.env.now, 0)
+        if self._delays:
+            self._fabric.transfer(wait + route.latency, demands, arrive)
+        else:
+            self.env.timeout(wait).callbacks.append(lambda _: arrive())
+
+    def _find_route(self, source: Group, target: Group) -> Route:
+        sender, receiver = source.replica, target.replica
+        self._moves = self._moves or cache_moves(sender.priced.program, receiver.priced.program)
+        carried: defaultdict[tuple[Group, LinkKind], dict[int, Array]] = defaultdict(dict)
+        for move, size in self._moves.items():
+            from_gpu = sender.placement.group(move.from_stage, source.index)[move.from_rank]
+            to_gpu = receiver.placement.group(move.to_stage, target.index)[move.to_rank]
+            link = self.cost.cluster.route(from_gpu, to_gpu)
+            for group, gpu in ((source, from_gpu), (target, to_gpu)):
+                by_gpu = carried[group, link]
+                by_gpu[gpu] = by_gpu.get(gpu, 0) + np.array(size)
+
+        ports: list[tuple[Hashable, Size]] = []
+        totals: dict[LinkKind, Size] = {}
+        for (group, link), by_gpu in carried.items():
+            sizes = np.array(list(by_gpu.values()))
+            ports.append(((group, link), (sizes.max(axis=0) / self.cost.bandwidth(link)).tolist()))
+            totals[link] = sizes.sum(axis=0).tolist()
+        latency = max(map(self.cost.latency, totals))
+        route = self._routes[source, target] = Route(ports, totals, latency, sender.window)
+        return route

@@ -1,0 +1,73 @@
+"""Whether a plan fits a GPU's memory, and the smallest that does."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+from emulator.serving.cache import CacheShape
+from emulator.serving.engines import Engine
+from parallelism.footprint import Footprint, weigh, weight_bytes
+from parallelism.plan import Legality, Plan
+from parallelism.sharding import Program, shard
+from runtime.graph.graph import Graph
+from topologies.chip import Gpu
+
+REPLICA_SIZES = (*range(1, 33), *range(40, 513, 8))
+"""The numbers of GPUs that the search for a plan tries."""
+MOST_TRIES = 200
+
+
+@dataclass(frozen=True)
+class Sized:
+    program: Program
+    fullest: Footprint
+    """Of the stage that has room for the fewest tokens."""
+    cache: CacheShape
+
+    def holds(self, length: int) -> bool:
+        return self.cache.blocks_for(length) <= self.cache.blocks
+
+
+@dataclass(frozen=True)
+class Sizer:
+    graph: Graph
+    gpu: Gpu
+    engine: Engine
+    prefix_caching: bool = True
+
+    @property
+    def usable_bytes(self) -> int:
+        return int(self.gpu.hbm_bytes * self.engine.gpu_memory_utilization)
+
+    def size(self, plan: Plan) -> Sized:
+        """The cache gets what is left, which may be less than nothing."""
+        program, engine = shard(self.graph, plan), self.engine
+        tokens = engine.max_num_batched_tokens
+        stages = weigh(program, tokens, min(engine.max_num_seqs, tokens))
+
+        def capacity(stage: Footprint) -> float:
+            return (self.usable_bytes - stage.occupied) / max(stage.cache.per_token, 1e-3)
+
+        fullest = min(stages, key=capacity)
+        # Blocks are counted in the unit of a stage that has some.
+        unit = (fullest if fullest.cache.per_token else max(stages, key=_per_token)).cache
+        blocks = int(capacity(fullest) // engine.block_size)
+        return Sized(
+            program, fullest, CacheShape(blocks, engine.block_size, unit, self.prefix_caching)
+        )
+
+    def smallest(self, length: int) -> Sized | None:
+        """The replica of fewest GPUs that has room for a request of that length."""
+        legality, total = Legality(self.graph), weight_bytes(self.graph, 0)
+        plans = (
+            plan
+            for gpus in REPLICA_SIZES
+            if total / gpus < self.usable_bytes
+            for plan in legality.layouts(gpus)
+            if plan.ep == legality.ep_sizes(plan.stage_gpus)[-1]
+        )
+        sized = map(self.size, islice(plans, MOST_TRIES))
+        return next((candidate for candidate in sized if candidate.holds(length)), None)
+
+
+def _per_token(stage: Footprint) -> float:
+    return stage.cache.per_token

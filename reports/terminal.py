@@ -1,0 +1,141 @@
+"""Results for a terminal of 100 columns. Users' text is never read as markup."""
+
+import re
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from reports.records import PoolPlan, RunResult, SimulationResult
+from topologies.units import format_bytes
+
+WIDTH = 100
+OUTPUTS_SHOWN = 16
+
+
+def console() -> Console:
+    terminal = Console(markup=False, highlight=False, emoji=False)
+    terminal.width = min(terminal.width, WIDTH) if terminal.is_terminal else WIDTH
+    return terminal
+
+
+def printable(text: str) -> str:
+    """With the control characters that could steer a terminal spelt out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], text)
+
+
+def table(
+    header: Iterable[str], rows: Iterable[Iterable[str]], left: Iterable[int] = (0,)
+) -> Table:
+    """Columns are set to the right, but for those in `left`."""
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for number, title in enumerate(header):
+        grid.add_column(title, justify="left" if number in left else "right", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    return grid
+
+
+def facts(rows: Iterable[tuple[str, str]]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", min_width=10, no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, text in rows:
+        grid.add_row(Text(label), Text(printable(text)))
+    return grid
+
+
+def figure(value: float | None) -> str:
+    """Three digits at least."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.3g}"
+
+
+def show_result(result: SimulationResult) -> None:
+    terminal, metrics = console(), result.metrics
+    if isinstance(result, RunResult):
+        _show_outputs(terminal, result)
+    terminal.print(facts(_setting(result)))
+    if metrics.mean_ttft_ms is not None:
+        kinds = ("mean", "median", "p90", "p99")
+        rows = (
+            (name.upper().ljust(10), *(figure(getattr(metrics, f"{k}_{name}_ms")) for k in kinds))
+            for name in ("ttft", "tpot", "itl", "e2el")
+        )
+        terminal.print()
+        terminal.print(table(("ms", *(kind.rjust(9) for kind in kinds)), rows))
+    terminal.print()
+    terminal.print(facts(_findings(result)))
+
+
+def _show_outputs(terminal: Console, result: RunResult) -> None:
+    for output in result.outputs[:OUTPUTS_SHOWN]:
+        prompt = output.prompt or f"({len(output.prompt_token_ids)} random tokens) "
+        gap = "\n" if result.inputs.get("chat") else ""
+        terminal.print(
+            Text.assemble((printable(prompt), "bold"), gap, printable(output.text), "\n")
+        )
+    if (hidden := len(result.outputs) - OUTPUTS_SHOWN) > 0:
+        terminal.print(f"... and {hidden} more, which --json shows.\n")
+
+
+def _degrees(plan: PoolPlan) -> str:
+    degrees = {"tp": plan.tp, "attention-dp": plan.attention_dp, "ep": plan.ep}
+    degrees |= {"pp": plan.pp, "dp": plan.dp}
+    return ", ".join(f"{name} {n}" for name, n in degrees.items() if n > 1 or name == "tp")
+
+
+def _setting(result: SimulationResult) -> Iterable[tuple[str, str]]:
+    inputs, plan, metrics = result.inputs, result.plan, result.metrics
+    yield "Model", f"{inputs['model']} ({inputs['weights']} weights, {inputs['kv']} KV cache)"
+    pools = _degrees(plan)
+    if plan.prefill:
+        pools = f"decode {pools}; prefill {_degrees(plan.prefill)}"
+    gpus = f"{plan.gpus:,} GPU{'s' * (plan.gpus > 1)}"
+    yield "Plan", f"{pools} on {gpus} of {result.hardware.name}, as {inputs['engine']}"
+    if isinstance(result, RunResult):
+        provider = result.provider
+        speed = provider.decode_tokens_per_s
+        pace = f", decoding {figure(speed)} tokens/s of host time" if speed else ""
+        yield "Provider", f"{provider.name} on {provider.adapter}{pace}"
+    yield (
+        "Requests",
+        f"{metrics.completed:,} completed, {metrics.failed:,} failed; "
+        f"{metrics.total_input_tokens:,} tokens in and {metrics.total_output_tokens:,} out, "
+        f"in {figure(metrics.duration_s)} s simulated",
+    )
+    for failure in result.failures:
+        yield "Failed", f"{failure.requests:,} x: the request {failure.reason}"
+
+
+def _findings(result: SimulationResult) -> Iterable[tuple[str, str]]:
+    metrics, memory = result.metrics, result.memory
+    if metrics.output_throughput:
+        yield (
+            "Throughput",
+            f"{figure(metrics.output_throughput)} tokens/s: "
+            f"{figure(metrics.output_throughput_per_gpu)} per GPU, "
+            f"{figure(metrics.output_throughput_per_user)} per user; "
+            f"{figure(metrics.request_throughput)} requests/s",
+        )
+    sizes = {"weights": memory.weights_bytes, "activations": memory.activations_bytes}
+    sizes |= {"reserve": memory.reserve_bytes, "KV": memory.kv_cache_bytes}
+    parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items())
+    yield "Memory", f"{parts} of {format_bytes(memory.hbm_bytes)}"
+    yield (
+        "KV cache",
+        f"{memory.kv_capacity_tokens:,} tokens at {format_bytes(memory.kv_bytes_per_token)} a GPU; "
+        f"{metrics.prefix_hit_rate or 0:.1%} prefix hits, {metrics.preemptions:,} preemptions",
+    )
+    for step in result.step_time:
+        shares = {name: ms / step.mean_ms for name, ms in step.by_category_ms.items()}
+        listed = ", ".join(
+            f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.005
+        )
+        label = "Step" if step.pool == "aggregated" else step.pool.capitalize()
+        yield label, f"{figure(step.mean_ms)} ms on average: {listed}"
+    if result.bottleneck:
+        yield "Bottleneck", result.bottleneck
+    yield "Timing", result.timing_basis
