@@ -77,6 +77,7 @@ class Allocation:
     size: int
     stage: int
     storage: Any
+    texture: bool = False
 
 
 @dataclass

@@ -52,26 +52,22 @@ class DeviceCache:
         self._subgraph = subgraph
         self._ops = subgraph.caches()
         self._stages = {node.layer: node.stage for node in subgraph.nodes}
-        self._pages = 0
+        self.pages = 0
         self.window_pages = limit // max(map(self._page_bytes, self._ops))
         if not self.window_pages:
             raise SuperchipError("A KV page exceeds the adapter's bindings. Lower --block-size.")
         self.windows: dict[int, list[Allocation]] = {layer: [] for layer in self._ops}
 
-    @property
-    def window_count(self) -> int:
-        return ceil_div(self._pages, self.window_pages)
-
     def reserve(self, pages: int) -> bool:
         """Make room for that many pages. Returns whether any buffer changed."""
-        if pages <= self._pages:
+        if pages <= self.pages:
             return False
-        growth = min(self._pages, self.window_pages)
+        growth = min(self.pages, self.window_pages)
         first = ceil_div(FIRST_TOKENS, self._subgraph.page_size)
-        self._pages = max(pages, self._pages + growth, min(first, self.window_pages))
+        self.pages = max(pages, self.pages + growth, min(first, self.window_pages))
         for layer, windows in self.windows.items():
-            for index, start in enumerate(range(0, self._pages, self.window_pages)):
-                size = min(self._pages - start, self.window_pages) * self._page_bytes(layer)
+            for index, start in enumerate(range(0, self.pages, self.window_pages)):
+                size = min(self.pages - start, self.window_pages) * self._page_bytes(layer)
                 if index == len(windows):
                     buffer = self._device.buffer(size)
                     windows.append(self._allocator.adopt(buffer, size, self._stages[layer]))

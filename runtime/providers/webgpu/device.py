@@ -13,15 +13,18 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from runtime.providers.webgpu.shaders import Shader
+from runtime.providers.webgpu.shaders import TEXTURE_WIDTH, Shader
 from topologies.errors import SuperchipError
+from topologies.units import ceil_div
 
 LOOP_CAP = 65_535
 """Mesa's CPU drivers silently stop a thread after this many iterations, summed over its loops."""
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+_TEXTURE = wgpu.TextureUsage.STORAGE_BINDING | wgpu.TextureUsage.COPY_DST
 _STAGING_BYTES = 2**28
+TEXTURE_ROW_BYTES = 16 * TEXTURE_WIDTH
 
 
 class NoAdapterError(SuperchipError):
@@ -33,7 +36,8 @@ class Target:
     """What kernels are generated for."""
 
     cpu: bool
-    """Selects the family without barriers or shared memory, which are slow on CPU adapters."""
+    """Selects the family for CPU adapters. There barriers and shared memory are slow, and what is
+    read often is kept in textures: Mesa gathers texels ten times as fast as it reads buffers."""
     binding_bytes: int
     loop_cap: int | None
     threads: int
@@ -48,6 +52,8 @@ class Device:
         cpu = info["adapter_type"] == "CPU"
         limits = adapter.limits
         binding = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31)
+        if cpu:
+            binding = min(binding, limits["max-texture-dimension-2d"] * TEXTURE_ROW_BYTES)
         threads = limits["max-compute-invocations-per-workgroup"]
         self.target = Target(cpu, binding, LOOP_CAP if cpu else None, threads)
         self.gpu: Any = adapter.request_device_sync()
@@ -58,6 +64,20 @@ class Device:
     def buffer(self, size: int) -> Any:
         """Zeroed storage."""
         return self.gpu.create_buffer(size=size, usage=_STORAGE)
+
+    def texture(self, size: int) -> Any:
+        extent = (TEXTURE_WIDTH, ceil_div(size, TEXTURE_ROW_BYTES), 1)
+        return self.gpu.create_texture(size=extent, format="rgba32uint", usage=_TEXTURE)
+
+    def into_texture(self, buffer: Any) -> Any:
+        """Replace a buffer of whole texture rows."""
+        texture, encoder = self.texture(buffer.size), self.gpu.create_command_encoder()
+        source = {"buffer": buffer, "bytes_per_row": TEXTURE_ROW_BYTES}
+        encoder.copy_buffer_to_texture(source, {"texture": texture}, texture.size)
+        self.queue.submit([encoder.finish()])
+        self.queue.read_buffer(buffer, 0, 4)  # waits, so that the buffer is really freed
+        buffer.destroy()
+        return texture
 
     def readback_buffer(self, size: int) -> Any:
         return self.gpu.create_buffer(size=size, usage=_READBACK)
@@ -75,15 +95,22 @@ class Device:
         if shader not in self.pipelines:
             self.pipelines[shader] = self._compile(shader)
         pipeline, layout = self.pipelines[shader]
-        entries = [{"binding": i, "resource": {"buffer": b}} for i, b in enumerate(buffers)]
+        resources = (b.create_view() if isinstance(b, wgpu.GPUTexture) else b for b in buffers)
+        entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
         return pipeline, self.gpu.create_bind_group(layout=layout, entries=entries)
 
     def _compile(self, shader: Shader) -> tuple[Any, Any]:
-        kinds = ["read-only-storage"] * len(shader.reads) + ["storage"] * len(shader.writes)
+        def kind(name: str) -> dict[str, Any]:
+            written = name in shader.writes
+            if name in shader.textures:
+                access = "write-only" if written else "read-only"
+                return {"storage_texture": {"access": access, "format": "rgba32uint"}}
+            return {"buffer": {"type": "storage" if written else "read-only-storage"}}
+
         layout = self.gpu.create_bind_group_layout(
             entries=[
-                {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
-                for i, kind in enumerate(kinds)
+                {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, **kind(name)}
+                for i, name in enumerate(shader.reads + shader.writes)
             ]
         )
         module = self.gpu.create_shader_module(code=shader.source(), label=shader.template)

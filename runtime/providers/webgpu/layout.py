@@ -39,6 +39,7 @@ class Scratch:
 
     name: str
     row_words: int
+    texture: bool = False
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ class WgpuKernel(Kernel):
         self._resources = Resources(
             provider.target,
             subgraph,
-            DeviceWeights(self._device, self.allocator, source, limit),
+            DeviceWeights(self._device, self.allocator, source, provider.target),
             DeviceCache(self._device, self.allocator, subgraph, limit),
             StepWriter(list(rotations), subgraph.page_size),
             routed_layers=[node.layer for node in subgraph.nodes if isinstance(node.op, Route)],
@@ -103,7 +103,9 @@ class WgpuKernel(Kernel):
 
         # Lowering uploads each weight that it meets.
         self._resources.cache.reserve(1)
-        recorder = Recorder(self._resources, Shape(1, 1, SHORTEST_CONTEXT, 1))
+        recorder = Recorder(
+            self._resources, Shape(1, 1, SHORTEST_CONTEXT, self._resources.cache.pages)
+        )
         for done, fused in enumerate(self._program, 1):
             lower_one(recorder, fused)
             progress(done, len(self._program))
@@ -157,7 +159,7 @@ class WgpuKernel(Kernel):
             _bucket(rows),
             _bucket(outputs) if outputs else 0,
             max(1 << (context - 1).bit_length(), SHORTEST_CONTEXT),
-            self._resources.cache.window_count,
+            self._resources.cache.pages,
         )
 
     def _record(self, shape: Shape) -> Recorder:
@@ -205,7 +207,8 @@ class WgpuKernel(Kernel):
             if old:
                 self.allocator.free(old)
                 self._bound.clear()
-            self._scratch[scratch] = self.allocator.adopt(self._device.buffer(size), size, 0)
+            storage = (self._device.texture if scratch.texture else self._device.buffer)(size)
+            self._scratch[scratch] = self.allocator.adopt(storage, size, 0)
         return self._scratch[scratch].storage
 
     def _bind(self, shape: Shape) -> BoundPass:

@@ -31,7 +31,7 @@ class Shape:
     rows: int
     outputs: int
     context: int
-    cache_windows: int
+    cache_pages: int
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,20 @@ class Recorder:
         step = self.resources.step
         return step.layout.rotation_offsets[step.rotations.index(rotation)]
 
-    def scratch(self, name: str, rows: int, row_words: int) -> Scratch:
-        scratch = Scratch(name, row_words)
+    def scratch(self, name: str, rows: int, row_words: int, *, texture: bool = False) -> Scratch:
+        scratch = Scratch(name, row_words, texture)
         self.words[scratch] = max(self.words.get(scratch, 0), max(rows, 1) * row_words)
         self.largest_bytes = max(self.largest_bytes, 4 * self.words[scratch])
         return scratch
+
+    def mirror(self, source: Bound, words: int) -> Scratch:
+        """A texture with the buffer's first words, for the next dispatch to read."""
+        mirror = self.scratch("mirror", words, 1, texture=True)
+        buffer = source.scratch if isinstance(source, Tensor) else source
+        self.dispatch(
+            "mirror", ceil_div(words, 4 * 256), {"source": buffer}, {"mirror": mirror}, threads=256
+        )
+        return mirror
 
     def temporary(self, name: str, rows: int, copies: int, width: int) -> Tensor:
         # The width is part of the name, so that no other user dirties the padding.
@@ -130,7 +139,10 @@ class Recorder:
                 constants[name] = bound.layout
         constants["record"] = self.resources.step.layout
         constants["of_outputs"] = self.node.op.rows is Measure.OUTPUTS
-        shader = Shader(template, tuple(read), tuple(writes), tuple(constants.items()))
+        textures = frozenset(
+            name for name, b in zip((*read, *writes), buffers, strict=True) if b.texture
+        )
+        shader = Shader(template, tuple(read), tuple(writes), textures, tuple(constants.items()))
         collective = isinstance(self.node.op, Collective)
         self.dispatches.append(Dispatch(shader, tuple(buffers), workgroups, collective))
 

@@ -9,6 +9,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 GRID_WIDTH = 32_768
 """Workgroups are numbered in rows of this many, as a dimension stops at 65,535."""
+TEXTURE_WIDTH = 512
+"""A texture stands for an array of 16-byte elements, in rows of this many."""
 
 
 @dataclass(frozen=True)
@@ -18,21 +20,37 @@ class Shader:
     template: str
     reads: tuple[str, ...]
     writes: tuple[str, ...]
+    textures: frozenset[str]
     constants: tuple[tuple[str, Hashable], ...]
 
     def source(self) -> str:
         names = self.reads + self.writes
 
         def bind(name: str, element: str = "f32") -> str:
-            """Declare a buffer, if this specialisation has it."""
+            """Declare a binding, if this specialisation has it, and `load_NAME` to read it."""
             if name not in names:
                 return ""
-            access = "read" if name in self.reads else "read_write"
             place = f"@group(0) @binding({names.index(name)})"
-            return f"{place} var<storage, {access}> {name}: array<{element}>;"
+            if name in self.writes and name in self.textures:
+                return f"{place} var {name}: texture_storage_2d<rgba32uint, write>;"
+            if name in self.writes:
+                return f"{place} var<storage, read_write> {name}: array<{element}>;"
+            declaration, value = f"var<storage, read> {name}: array<{element}>", f"{name}[i]"
+            if name in self.textures:
+                declaration = f"var {name}: texture_storage_2d<rgba32uint, read>"
+                value = f"bitcast<{element}>(textureLoad({name}, texel(i)))"
+            return (
+                f"{place} {declaration};\nfn load_{name}(i: u32) -> {element} {{ return {value}; }}"
+            )
 
         template = _templates().get_template(f"{self.template}.wgsl")
-        return template.render(dict(self.constants), bind=bind, bound=names, grid_width=GRID_WIDTH)
+        return template.render(
+            dict(self.constants),
+            bind=bind,
+            bound=names,
+            grid_width=GRID_WIDTH,
+            texture_width=TEXTURE_WIDTH,
+        )
 
 
 @cache

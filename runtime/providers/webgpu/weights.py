@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from runtime.graph.tensors import Axis, Weight
 from runtime.providers.base import Allocation, Allocator, Node
-from runtime.providers.webgpu.device import Device
+from runtime.providers.webgpu.device import TEXTURE_ROW_BYTES, Device, Target
 from runtime.providers.webgpu.layout import ALIGNMENT, padded
 from runtime.weights.source import WeightSource
 from topologies.errors import SuperchipError
-from topologies.units import format_bytes
+from topologies.units import format_bytes, round_up
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Window:
 class DeviceWeights:
     """Uploads each weight when it is first asked for."""
 
-    def __init__(self, device: Device, allocator: Allocator, source: WeightSource, limit: int):
+    def __init__(self, device: Device, allocator: Allocator, source: WeightSource, target: Target):
         self._device = device
         self._allocator = allocator
         self._source = source
-        self._limit = limit
+        self._limit, self._textures = target.binding_bytes, target.cpu
         self._stacks: dict[Hashable, list[tuple[Window, Allocation]]] = {}
         self._arrays: dict[Hashable, Allocation] = {}
 
@@ -96,12 +96,13 @@ class DeviceWeights:
         self._arrays[key] = self._allocate(node, data.nbytes)
         self._device.upload(self._arrays[key].storage, 0, data)
 
-    def _allocate(self, node: Node, size: int) -> Allocation:
+    def _allocate(self, node: Node, size: int, multiple: int = 4) -> Allocation:
         if size > self._limit:
             raise SuperchipError(
                 f"{node.op.name} needs {format_bytes(size)} in one binding, and this adapter stops "
                 f"at {format_bytes(self._limit)}. Use --provider numpy."
             )
+        size = round_up(size, multiple)
         return self._allocator.adopt(self._device.buffer(size), size, node.stage)
 
     def _upload_stack(
@@ -120,10 +121,11 @@ class DeviceWeights:
         most = max(self._limit // group_bytes // ALIGNMENT, 1) * ALIGNMENT
 
         windows = []
+        multiple = TEXTURE_ROW_BYTES if self._textures else 4
         for first in range(0, height, most):
             rows = min(most, height - first)
             window = Window(first, rows, halves, experts, copies, columns, dtype.name)
-            windows.append((window, self._allocate(node, rows * group_bytes)))
+            windows.append((window, self._allocate(node, rows * group_bytes, multiple)))
 
         for weight, top in zip(weights, accumulate(heights, initial=0), strict=False):
             half, top = divmod(top, height)
@@ -141,4 +143,7 @@ class DeviceWeights:
                             offset = (index * window.rows + start - window.first) * row_bytes
                             part = matrix[start - top : stop - top]
                             self._device.upload(allocation.storage, offset, part)
+        for _, allocation in windows if self._textures else ():
+            allocation.storage = self._device.into_texture(allocation.storage)
+            allocation.texture = True
         return windows

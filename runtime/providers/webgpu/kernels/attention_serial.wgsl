@@ -23,7 +23,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         let seen = found != ELSEWHERE;
         let at = select(0u, found, seen);
         % for d in range(key_quads)
-        let k{{ d }} = cache[at + {{ d }}u];
+        let k{{ d }} = load_cache(at + {{ d }}u);
         % endfor
         % for i in range(together)
         var products{{ i }} = vec4(0.0);
@@ -38,7 +38,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         total{{ i }} = total{{ i }} * kept{{ i }} + weight{{ i }};
         % endfor
         % for d in range(value_quads)
-        let v{{ d }} = {{ "cache[at + %du]" % (entry.value_offset // 4 + d) if entry.value_offset else "k%d" % d }};
+        let v{{ d }} = {{ "load_cache(at + %du)" % (entry.value_offset // 4 + d) if entry.value_offset else "k%d" % d }};
         % for i in range(together)
         values{{ i }}_{{ d }} = values{{ i }}_{{ d }} * kept{{ i }} + v{{ d }} * weight{{ i }};
         % endfor

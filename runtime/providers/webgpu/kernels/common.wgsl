@@ -10,6 +10,7 @@ fn row_{{ field }}(row: u32) -> u32 { return step[record_at(row) + {{ loop.index
 % endfor
 
 fn workgroup_number(id: vec3<u32>) -> u32 { return id.y * {{ grid_width }}u + id.x; }
+fn texel(i: u32) -> vec2<u32> { return vec2(i % {{ texture_width }}u, i / {{ texture_width }}u); }
 
 // Written so that no exponential overflows.
 fn sigmoid(v: f32) -> f32 {

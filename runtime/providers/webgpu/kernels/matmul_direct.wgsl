@@ -1,5 +1,5 @@
 // A product straight from memory into registers, for few rows on a GPU and for all on a CPU.
-// A team of `lanes` threads shares some weight rows. With a gain, x is RMS-normalised on the way.
+// A team of `lanes` threads shares some weight rows. Given a gain, it RMS-normalises x on the way.
 % include "matmul.wgsl"
 % set lanes = tile.lanes
 % set teams = tile.threads // lanes
@@ -21,8 +21,8 @@ var<workgroup> sums: array<f32, {{ tile.rows * totals * (tile.threads + 1) }}>;
     let w{{ n }} = load_eight(weights{{ n }} + {{ k }});
     % endfor
     % for i in range(tile.rows)
-    var low{{ i }} = x[input{{ i }} + 2u * {{ k }}];
-    var high{{ i }} = x[input{{ i }} + 2u * {{ k }} + 1u];
+    var low{{ i }} = load_x(input{{ i }} + 2u * {{ k }});
+    var high{{ i }} = load_x(input{{ i }} + 2u * {{ k }} + 1u);
     % if normed
     sum{{ i }}_{{ count }} += dot(low{{ i }}, low{{ i }}) + dot(high{{ i }}, high{{ i }});
     low{{ i }} *= gain_low;
@@ -89,6 +89,18 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if lane > 0u { return; }
     % endif
 
+    % if lanes == 1
+    // A loop, since CPU drivers take long to compile many copies of the epilogue.
+    var results = array(
+        % for i in range(tile.rows)
+        {% for n in range(count) %}sum{{ i }}_{{ n }}, {% endfor %}
+        % endfor
+    );
+    for (var n = 0u; n < job.rows * {{ columns }}u; n++) {
+        let at = n / {{ columns }}u * {{ count }}u + n % {{ columns }}u;
+        store(job, n / {{ columns }}u, first_column + n % {{ columns }}u, results[at], results[at + {{ count - columns }}u]);
+    }
+    % else
     % for i in range(tile.rows)
     % if normed
     let factor{{ i }} = 1.0 / sqrt(sum{{ i }}_{{ count }} / {{ x.width }}f + {{ eps }}f);
@@ -100,4 +112,5 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         sum{{ i }}_{{ n }} * factor{{ i }}, sum{{ i }}_{{ n + count - columns }} * factor{{ i }});
     % endfor
     % endfor
+    % endif
 }

@@ -123,11 +123,15 @@ def attention(r: Recorder, op: Attention, before: Sequence[Norm | Rope] = ()) ->
         writes = {"partials": r.scratch("attention", rows, words)}
     for index, window in enumerate(windows):
         heads.dispatch({"y": q, "cache": window}, cache_window=index, **shared)
+        reread = (
+            r.cpu and rows * keys * count // together * 4 * entry.words * copies > 8 * window.size
+        )
+        readable = r.mirror(window, window.size // 4) if reread else window
         threads = 8 if r.cpu else GPU_KEYS
         r.dispatch(
             "attention_serial" if r.cpu else "attention_tiled",
             ceil_div(teams * splits, threads) if r.cpu else teams * splits,
-            {"q": q, "cache": window, "sinks": sinks if parts == 1 else None},
+            {"q": q, "cache": readable, "sinks": sinks if parts == 1 else None},
             writes,
             threads=threads,
             cache_window=index,

@@ -95,7 +95,9 @@ def experts(r: Recorder, op: Experts) -> None:
         up_tile,
         most_jobs,
         r.weights.matrices(r.node, (gate, up), gated=True),
-        {"x": x, "jobs": jobs, "bias": up_bias},
+        x,
+        r.shape.rows,
+        {"jobs": jobs, "bias": up_bias},
         inner,
         choices_per_row=op.top_k,
         gating=op.gating,
@@ -103,8 +105,20 @@ def experts(r: Recorder, op: Experts) -> None:
         **shape,
     )
     windows = r.weights.matrices(r.node, (down,))
-    reads = {"x": inner, "jobs": jobs, "bias": down_bias}
-    multiply(r, down_tile, most_jobs, windows, reads, outer, choices_per_row=1, scale=1.0, **shape)
+    reads = {"jobs": jobs, "bias": down_bias}
+    multiply(
+        r,
+        down_tile,
+        most_jobs,
+        windows,
+        inner,
+        choices,
+        reads,
+        outer,
+        choices_per_row=1,
+        scale=1.0,
+        **shape,
+    )
     y = r.output(op.outputs, ranks)
     reads = {"x": outer, "routes": routes, "spans": spans}
     r.each("expert_sum", ranks, y.layout.stride // 4, reads, {"y": y, "jobs": jobs}, **shape)

@@ -29,7 +29,7 @@ class Tile:
 def choose_tile(r: Recorder, rows: int, inputs: int, weight_rows: int, large: bool = True) -> Tile:
     """For a product that is repeated over `weight_rows` in all, counting every rank's."""
     if r.cpu:
-        return Tile("matmul_direct", min(rows, 8), weight_rows=16 * 8, threads=16)
+        return Tile("matmul_direct", 4 if rows > 1 else 1, weight_rows=16 * 8, threads=8)
     if rows > 16:
         if large and rows >= 64 and rows * weight_rows >= 64 * 128 * 132:  # enough to fill a GPU
             return Tile("matmul_shared", 64, 128, depth=16)
@@ -47,19 +47,23 @@ def multiply(
     tile: Tile,
     jobs: int,
     windows: Sequence[tuple[Window, Allocation]],
+    x: Tensor,
+    x_rows: int,
     reads: Mapping[str, Bound | None],
     y: Tensor,
     **constants: Hashable,
 ) -> None:
     """A job is a tile's worth of rows, on one rank, for one matrix."""
+    if r.cpu and jobs:
+        x = Tensor(r.mirror(x, x_rows * x.scratch.row_words), x.layout)
     for window, weights in windows:
         tiles = ceil_div(window.rows * window.halves, tile.weight_rows)
         r.dispatch(
             tile.template,
             jobs * tiles,
-            {"w": weights, **reads},
+            {"w": weights, "x": x, **reads},
             {"y": y},
-            iterations=window.inputs // 8,
+            iterations=window.inputs // 8 + tile.rows * tile.weight_rows,
             tile=tile,
             tiles=tiles,
             window=window,
@@ -79,12 +83,12 @@ def linear(
 
     reads: dict[str, Bound | None] = {}
     constants: dict[str, Hashable] = {"scale": op.scale}
-    if before and rows > 1 and (r.cpu or tile.template == "matmul_shared"):
+    if before and (r.cpu or tile.template == "matmul_shared"):
         rowwise.norm(r, before[0])  # Cheaper than normalising again in every tile.
         before = ()
     for norm in before:
         reads["gain"], constants["eps"] = r.weights.array(r.node, norm.gain), norm.eps
-    x = reads["x"] = r[(before[0] if before else op).inputs[0]]
+    x = r[(before[0] if before else op).inputs[0]]
     copies = max(x.copies, shards)
     if op.biases:
         reads["bias"] = r.weights.biases(r.node, op.biases, inputs)
@@ -94,7 +98,7 @@ def linear(
         base = reads["base"] = r[after.inputs[0]]
         constants["base_scale"], copies = after.scale, max(copies, base.copies)
     y = r.output((after or op).outputs, copies)
-    multiply(r, tile, ceil_div(rows, tile.rows) * copies, windows, reads, y, **constants)
+    multiply(r, tile, ceil_div(rows, tile.rows) * copies, windows, x, rows, reads, y, **constants)
 
 
 def head_linear(r: Recorder, op: HeadLinear) -> None:
