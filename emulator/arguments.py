@@ -1,5 +1,6 @@
 """From keyword arguments and a config file to checked options."""
 
+from collections.abc import Callable
 from dataclasses import fields
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from topologies.errors import SuperchipError, did_you_mean
 
 Options = TypeVar("Options")
 
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def parse(kind: type[Options], given: dict[str, Any]) -> Options:

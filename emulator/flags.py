@@ -21,6 +21,7 @@ def with_flags(kind: Any) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         as_json = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=JsonFlag)
         command.__signature__ = Signature([*map(_parameter, fields(kind)), as_json])  # type: ignore[attr-defined]
+        command.__annotations__ = {}  # Typer would prefer them to the signature's.
         return command
 
     return decorate

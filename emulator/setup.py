@@ -129,7 +129,7 @@ class _Planner:
         Legality(self.sizer.graph).check(plan, prefix.replace("_", "-"))
         if plan.replica_gpus > MAX_REPLICA_GPUS:
             raise SuperchipError(
-                f"A replica of {plan.replica_gpus:,} GPUs is past the limit of {MAX_REPLICA_GPUS:,}."
+                f"A replica of {plan.replica_gpus:,} GPUs is over the limit, {MAX_REPLICA_GPUS:,}."
             )
         sized = self.sizer.size(plan)
         return sized if sized.holds(1) else self._refuse(sized, prefix)
@@ -147,7 +147,7 @@ class _Planner:
             f"{self.model.name} does not fit {self.chip.name} at "
             f"{sized.program.plan.flags(dashed)}. The fullest GPU needs "
             f"{format_bytes(fullest.weights)} for weights, {format_bytes(fullest.activations)} for "
-            f"activations and {format_bytes(fullest.reserve)} for the runtime, and then a KV cache, "
+            f"activations and {format_bytes(fullest.reserve)} for the runtime, then a KV cache, "
             f"but may use {format_bytes(sizer.usable_bytes)} of its "
             f"{format_bytes(self.chip.gpu.hbm_bytes)}. {way_out}"
         )

@@ -79,7 +79,7 @@ def _connect(ops: tuple[Op, ...], plan: Plan) -> tuple[Op, ...]:
     def reduce(value: Value) -> None:
         connected.append(AllReduce(f"{value.name}.all_reduce", (pending.pop(value),), (value,)))
 
-    for op in (part for op in ops for part in _expand(op, plan)):
+    for op in (part for whole_op in ops for part in _expand(whole_op, plan)):
         linear_in = {Add: op.inputs, SigmoidGate: op.inputs[:1]}.get(type(op), ())
         carried = bool(linear_in) and all(value in pending for value in linear_in)
         if carried:

@@ -1,15 +1,16 @@
 """Records and tables for `superchip chips` and `superchip models`."""
 
-from typing import Any, Literal
+from typing import Any
 
-from reports.records import Record
+from reports.records import Document, Record
 from reports.terminal import console, facts, figure, table
 from topologies.chip import Chip
 from topologies.units import format_bytes
 
 
-class ChipList(Record):
-    schema: Literal["superchip.chips/1"] = "superchip.chips/1"  # type: ignore[assignment]
+class ChipList(Document):
+    FORMAT = "superchip.chips/1"
+
     chips: list[Chip]
 
 
@@ -31,8 +32,9 @@ class ModelSummary(Record):
     smallest_plan_gpus: int | None
 
 
-class ModelList(Record):
-    schema: Literal["superchip.models/1"] = "superchip.models/1"  # type: ignore[assignment]
+class ModelList(Document):
+    FORMAT = "superchip.models/1"
+
     chip: str
     models: list[ModelSummary]
 

@@ -1,20 +1,27 @@
 """The records that commands return and `--json` prints. Times are simulated unless they say not."""
 
-import warnings
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PrivateAttr
+from pydantic import BaseModel, ConfigDict, PrivateAttr, computed_field
 
 from topologies.chip import Chip
-
-# Records have a field `schema`, and pydantic has a deprecated method of that name.
-warnings.filterwarnings("ignore", 'Field name "schema"', UserWarning)
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Document(Record):
+    """A record that stands alone, and so names its format."""
+
+    FORMAT: ClassVar[str]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def schema(self) -> str:  # type: ignore[override]
+        return self.FORMAT
 
 
 class PoolPlan(Record):
@@ -162,8 +169,9 @@ class RequestTable:
     columns: dict[str, NDArray[Any] | list[str]]
 
 
-class SimulationResult(Record):
-    schema: Literal["superchip.result/1"] = "superchip.result/1"  # type: ignore[assignment]
+class SimulationResult(Document):
+    FORMAT = "superchip.result/1"
+
     command: Literal["simulate", "run"] = "simulate"
     inputs: dict[str, Any]
     """Keyword arguments that repeat it."""

@@ -25,7 +25,6 @@ from runtime.weights.assets import Assets, RandomAssets, StoredAssets
 from topologies.errors import SuperchipError
 from topologies.units import MS
 
-DEFAULTS = Defaults(isl=128, osl=64, concurrency=None)
 MAX_RUN_TOKENS = 50_000_000
 
 log = logging.getLogger("superchip")
@@ -41,7 +40,7 @@ def run(options: RunOptions) -> RunResult:
 
     # A built-in shape lets a bad plan be refused without the network.
     model = find_model(options.model)
-    workload = build_workload(options, DEFAULTS, [1] * len(texts))
+    workload = build_workload(options, _defaults(model), [1] * len(texts))
     provider = open_provider(options.provider)
     provider.check([op for op, _ in model.graph().ops(Op)])
     set_up(replace(options, kv_cache_tokens=None), model, workload.longest)
@@ -101,6 +100,11 @@ def run(options: RunOptions) -> RunResult:
     return result
 
 
+def _defaults(model: Model) -> Defaults:
+    half = max(model.config.max_length // 2, 1)
+    return Defaults(isl=min(128, half), osl=min(64, half), concurrency=None)
+
+
 def _check(options: RunOptions, texts: list[str]) -> None:
     if texts:
         refuse_together(options, "prompt", "isl", "requests", "trace")
@@ -141,7 +145,7 @@ def _prompts(
     prompts = [assets.tokenizer.encode(text, chat=options.chat) for text in texts]
     if max(max(prompt, default=0) for prompt in prompts) >= vocabulary:
         raise SuperchipError(f"The tokenizer gives ids beyond the vocabulary of {vocabulary:,}.")
-    workload = build_workload(options, DEFAULTS, [len(prompt) for prompt in prompts])
+    workload = build_workload(options, _defaults(model), [len(prompt) for prompt in prompts])
     trace = replace(workload.trace, prefix_ids=prompts, tokens_per_id=1)
     return prompts, replace(workload, trace=trace)
 

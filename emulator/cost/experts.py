@@ -51,4 +51,4 @@ def _largest(mean: Array, variance: Array, chance: Array | float, draws: int) ->
     score = NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25))
     deviation = np.sqrt(np.maximum(variance, 0))
     skew = max(score**2 - 1, 0) / 6 * (1 - 2 * chance) * np.minimum(2 * deviation, 1)
-    return np.add(mean + score * deviation, skew)
+    return np.asarray(mean + score * deviation + skew)

@@ -85,7 +85,7 @@ class Ledger:
     def _account(self, term: Term, stage: int, units: Array, runs: Array) -> Account:
         parts = term.parts(units)
         busy = parts.seconds - parts.latency
-        account = Account(term, stage, round(runs @ (units > 0)), float(runs @ parts.seconds))
+        account = Account(term, stage, int(runs @ (units > 0)), float(runs @ parts.seconds))
         account.limits = {
             "latency": float(runs @ parts.latency),
             "compute": float(runs @ (busy * (parts.compute > parts.movement))),

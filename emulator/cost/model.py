@@ -1,7 +1,7 @@
 """The physical model: a launch floor, and a smooth maximum of compute and memory time."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from runtime.graph.work import Work
 from topologies.cluster import Cluster, LinkKind
 from topologies.units import GB, US
 
-Array = NDArray[np.float64]
+Array = NDArray[np.floating[Any]]
 Mode = Literal["functional", "timed", "hybrid"]
 
 

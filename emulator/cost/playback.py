@@ -27,7 +27,7 @@ class Span:
 def play(
     priced: PricedProgram, placement: Placement, steps: Sequence[tuple[float, Load]]
 ) -> list[Span]:
-    """Each step is issued at its time. A stage's ranks move in lockstep, so they are one process."""
+    """Each step is issued at its time. A stage's ranks move in lockstep, as one process."""
     env = simpy.Environment()
     stages = priced.program.stages
     gpus = [simpy.Resource(env) for _ in stages]

@@ -23,7 +23,7 @@ class Gaps:
         return below + fraction * (self._ranked(rank + 1) - below) if fraction else below
 
     def _ranked(self, rank: float) -> float:
-        """The gap with `rank` others before it. Bisection, dropping the runs that it leaves behind."""
+        """The gap with `rank` others before it. Bisects, dropping the runs left behind."""
         first, growth, count, weight = runs = self._runs
         low, high = first.min() * (1 - 1e-9), (first + growth * (count - 1)).max()
         while high - low > 1e-13 * high:

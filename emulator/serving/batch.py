@@ -49,6 +49,7 @@ class MicroBatch:
         """Measured requests whose last token did not come from this micro-batch's last step."""
         self._last_end = 0.0
         self._pacer = self.cohorts[0]
+        self._most_decodes = 0
         self._race = Race(len(self.cohorts)) if len(self.cohorts) > 1 else None
 
     def schedule(self) -> Load | None:
@@ -64,12 +65,12 @@ class MicroBatch:
         if step > self.safe_until:
             self._make_room()
         pacer, count = self._pacer, self.decodes
-        if race := self._race:
+        if count and (race := self._race):
             pacer = self._pacer = self.cohorts[race.leader(step)]
-            count = max(race.counts)
+            count = self._most_decodes = max(race.counts)
         context = pacer.base + pacer.count * step
         near = pacer.near_base + pacer.near_count * step
-        load = (count, count, self.decodes, count, 0, context, near, 0, 0, 0, self.decodes)
+        load: Load = (count, count, self.decodes, count, 0, context, near, 0, 0, 0, self.decodes)
         if self.ready:
             for cohort in tuple(self.ready):
                 load = self._add_prompts(cohort, load)
@@ -83,14 +84,9 @@ class MicroBatch:
             last = self._knots[0][0] - 1
         if self.safe_until < last:
             last = max(int(self.safe_until), self.step)
-        if self._race:
+        if self._race and (self._window or pacer.count < self._most_decodes):  # it may be passed
             last = self._race.leads_until(pacer.group.index, self.step, last)
         return last - self.step + 1, pacer.count, pacer.near_count
-
-    @property
-    def will_finish(self) -> bool:
-        """Whether the step in flight may end a request."""
-        return bool(self.chunks) or self._endings[0][0] <= self.step
 
     def complete(self, first_end: float, second_gap: float, growth: float, steps: int) -> float:
         """Hand out the tokens of that many steps. From the second on, each takes `growth` longer
@@ -137,11 +133,11 @@ class MicroBatch:
 
     def _add_prompts(self, cohort: Cohort, load: Load) -> Load:
         """Spend a group's token budget, and return the step's load with that."""
-        cache, window = cohort.group.cache, self._window
+        cache, waiting, window = cohort.group.cache, cohort.group.waiting, self._window
         budget = self._budget - cohort.count
         prefill = outputs = pairs = near_pairs = prefix = 0
         while prefill < budget:
-            request = cohort.prefilling or self._admit(cohort)
+            request = cohort.prefilling or (self._admit(cohort) if waiting else None)
             if request is None:
                 del self.ready[cohort]
                 break
@@ -169,7 +165,8 @@ class MicroBatch:
         if self._race:  # Each measure is the largest group's, and the slowest attention counts.
             tokens, most_outputs = max(tokens, load[0]), max(most_outputs, load[1])
             most_prefill = max(prefill, load[4])
-            sums = max(sums, load[5:10], key=self._attention_seconds)
+            if load[2]:
+                sums = max(sums, load[5:10], key=self._attention_seconds)
         return (
             tokens,
             most_outputs,

@@ -12,6 +12,7 @@ import simpy
 class Flow:
     demands: dict[Hashable, float]
     """The seconds for which it would occupy each link alone."""
+    latency: float
     done: Callable[[], None]
     since: float
     left: float = 1.0
@@ -27,13 +28,10 @@ class Fabric:
         self._flows: defaultdict[Hashable, dict[Flow, None]] = defaultdict(dict)
 
     def transfer(
-        self, delay: float, demands: dict[Hashable, float], done: Callable[[], None]
+        self, latency: float, demands: dict[Hashable, float], done: Callable[[], None]
     ) -> None:
-        """Start a transfer after a delay. It goes at the pace of its slowest link."""
-        self._env.timeout(delay).callbacks.append(partial(self._start, demands, done))
-
-    def _start(self, demands: dict[Hashable, float], done: Callable[[], None], _: object) -> None:
-        flow = Flow(demands, done, self._env.now)
+        """Start a transfer. It goes at the pace of its slowest link."""
+        flow = Flow(demands, latency, done, self._env.now)
         for link in demands:
             self._flows[link][flow] = None
         self._repace(flow)
@@ -48,8 +46,10 @@ class Fabric:
     def _repace(self, changed: Flow) -> None:
         now, flows = self._env.now, self._flows
         for flow in {other: None for link in changed.demands for other in flows[link]}:
-            duration = max([alone * len(flows[link]) for link, alone in flow.demands.items()])
-            if duration != flow.duration or flow.alarm is None:
+            duration = flow.latency + max(
+                [alone * len(flows[link]) for link, alone in flow.demands.items()]
+            )
+            if duration != flow.duration:
                 if flow.duration:
                     flow.left = max(flow.left - (now - flow.since) / flow.duration, 0.0)
                 flow.since, flow.duration = now, duration

@@ -12,6 +12,7 @@ import simpy
 from emulator.cost.ledger import Ledger
 from emulator.cost.pricing import Load, PricedProgram
 from emulator.cost.terms import Routes
+from emulator.serving.alarm import Alarm
 from emulator.serving.batch import MicroBatch
 from emulator.serving.cache import CacheShape
 from emulator.serving.engines import Engine
@@ -44,11 +45,8 @@ class Hooks:
 
 
 class Replica:
-    """It keeps its own time, `now`, which is ahead of the shared clock's.
-
-    It waits for the clock only if it is `coupled`: if others can send it something that is not in
-    its inbox from the start. Then it waits before it looks at its inbox, and before it acts.
-    """
+    """It waits for the shared clock only if it is `coupled`: if others can send it something that
+    is not in its inbox from the start. Otherwise its own time, `now`, runs ahead of the clock."""
 
     def __init__(
         self,
@@ -70,7 +68,7 @@ class Replica:
             group.cohorts += [batch.cohorts[group.index] for batch in self.batches]
         self.ledger = Ledger(priced)
         self.gaps = bytearray()
-        """Runs of gaps between tokens: the first, the growth, how many, and for how many requests."""
+        """Runs of gaps between tokens: the first, the growth, how many, for how many requests."""
         self.now = 0.0
         self.overlap = 0.0
         """Seconds that stages worked beside an earlier one."""
@@ -78,17 +76,25 @@ class Replica:
         self._jumps = not (hooks.values or hooks.stepwise)
         self._coupled = coupled
         self._inbox: deque[tuple[float, Callable[[Request], None], Request]] = deque()
-        self._listening = False
-        self._process = env.process(
-            self._serve() if micro_batches == 1 else self._serve_pipelined()
-        )
+        self._alarm = Alarm(env)
+        self._jump: tuple[float, float, float] | None = None
+        """While it sleeps through steps: their start, the first's time, and the growth."""
+        self._steps = 0
+        env.process(self._serve() if micro_batches == 1 else self._serve_pipelined())
 
     def post(self, time: float, action: Callable[[Request], None], request: Request) -> None:
         """Have the action taken before the first step that starts at that time or later."""
         self._inbox.append((time, action, request))
-        if self._listening:
-            self._listening = False
-            self._process.interrupt()
+        if self._coupled:
+            self.wake(time)
+
+    def wake(self, time: float) -> None:
+        """Have it form a step at that time, or as soon as the step that is then running ends."""
+        if self._jump:
+            start, first, growth = self._jump
+            steps = self._steps = min(self._steps, _steps_begun(time - start, first, growth))
+            time = start + steps * (first + growth * (steps - 1) / 2)
+        self._alarm.advance(time)
 
     def note_gaps(self, first: float, growth: float, count: int, requests: int) -> None:
         self.gaps += _pack_gaps(first, growth, count, requests)
@@ -97,7 +103,7 @@ class Replica:
         """With one micro-batch. While it only decodes, its step times form an arithmetic series,
         and the replica jumps to where that ends."""
         (batch,), inbox, env, coupled = self.batches, self._inbox, self.env, self._coupled
-        price, note = self.priced.whole, self.ledger.note
+        price, note, alarm = self.priced.whole, self.ledger.note, self._alarm
         context_slope, near_slope = price.slopes[:2]
         while True:
             now = self.now
@@ -108,11 +114,11 @@ class Replica:
                 action(request)
             load = batch.schedule()
             if load is None:
-                if coupled and not inbox:
-                    yield from self._listen(inf)
-                if not inbox:
-                    return
-                self.now = max(now, inbox[0][0])
+                until = inbox[0][0] if inbox else inf
+                if until == inf or (coupled and env.peek() <= until):
+                    yield alarm.set(until)
+                    until = alarm.time
+                self.now = max(now, until)
                 continue
 
             seconds, steps, growth = price.seconds(load), 1, 0.0
@@ -121,18 +127,18 @@ class Replica:
             if self._jumps and not batch.chunks:
                 steps, context_growth, near_growth = batch.steady()
                 growth = context_slope * context_growth + near_slope * near_growth
-                last_start = now + (steps - 1) * (seconds + growth * (steps - 2) / 2)
-                if coupled and not inbox and env.peek() <= last_start + INSTANT:
-                    yield from self._listen(last_start + INSTANT)
-                if inbox and inbox[0][0] <= last_start + INSTANT:
-                    steps = min(steps, _steps_begun(inbox[0][0] - INSTANT - now, seconds, growth))
+                if inbox and steps > 1:
+                    steps = min(steps, _steps_begun(inbox[0][0] - now, seconds, growth))
+            if coupled:
+                self._jump, self._steps = (now, seconds, growth), steps
+                yield alarm.set(now + steps * (seconds + growth * (steps - 1) / 2))
+                self._jump, steps = None, self._steps
+            if steps > 1:
                 batch.step += steps - 1
                 half = (steps - 1) / 2
                 context, near = load[5] + context_growth * half, load[6] + near_growth * half
                 load = (*load[:5], context, near, 0, 0, 0, load[10])
             note(load, steps)
-            if coupled and batch.will_finish:
-                yield self._at(now + steps * (seconds + growth * (steps - 1) / 2))
             self.now = batch.complete(now + seconds, seconds + growth, growth, steps)
 
     def _serve_pipelined(self) -> Process:
@@ -165,21 +171,18 @@ class Replica:
                     idle.remove(batch)
                     flying.append((end, batch))
 
-            landing = flying[0][0] if flying else inf
-            if coupled and idle and not inbox and env.peek() < landing + INSTANT:
-                yield from self._listen(landing)
-            elif coupled and not flying and not inbox:
-                yield from self._listen(inf)
-            if idle and inbox and inbox[0][0] < landing - INSTANT:
-                self.now = max(now, inbox[0][0])
-            elif flying:
+            until = landing = flying[0][0] if flying else inf
+            if idle and inbox:
+                until = min(until, inbox[0][0])
+            if coupled or until == inf:
+                yield self._alarm.set(until) if idle else self._at(until)
+                until = self._alarm.time if idle else until
+            if until < landing - INSTANT:
+                self.now = max(now, until)
+            else:
                 _, batch = flying.popleft()
-                if coupled and batch.will_finish:
-                    yield self._at(landing)
                 self.now = batch.complete(landing, 0.0, 0.0, 1)
                 idle.append(batch)
-            else:
-                return
 
     def _execute(self, values: Values, batch: MicroBatch, load: Load) -> list[float]:
         """Returns what the real routing adds to each stage's expected time."""
@@ -189,19 +192,11 @@ class Replica:
     def _at(self, time: float) -> simpy.Timeout:
         return simpy.Timeout(self.env, max(time - self.env.now, 0))
 
-    def _listen(self, until: float) -> Process:
-        """Wait for that time, or for something to be posted."""
-        self._listening = True
-        try:
-            yield self._at(until) if until < inf else self.env.event()
-            self._listening = False
-        except simpy.Interrupt:
-            pass
-
 
 def _steps_begun(elapsed: float, first: float, growth: float) -> int:
-    """How many steps of an arithmetic series have begun after some time; at least one."""
-    if elapsed <= first:
+    """How many steps of an arithmetic series began before some time; at least one."""
+    elapsed -= INSTANT
+    if elapsed <= first or not first:
         return 1
     linear = first - growth / 2
     return ceil(2 * elapsed / (linear + sqrt(linear * linear + 2 * growth * elapsed)))

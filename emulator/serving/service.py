@@ -97,9 +97,12 @@ class Service:
         self._unsent = self._servable()
         self.transfers = KvTransfers(self._env, deployment.cost)
 
-        plan = deployment.decode.program.plan
-        blind = deployment.router == "round-robin" or plan.dp * plan.attention_dp == 1
-        self._coupled = bool(deployment.prefill) or (plan.dp > 1 if concurrency else not blind)
+        entrance = (deployment.prefill or deployment.decode).program.plan
+        self._blind = deployment.router == "round-robin" or entrance.dp * entrance.attention_dp == 1
+        """Whether routing is the same whatever the replicas do."""
+        self._coupled = bool(deployment.prefill) or (
+            entrance.dp > 1 if concurrency else not self._blind
+        )
         hooks = partial(Hooks, fetch=self._fetch, values=session, stepwise=stepwise)
         self.decoders = self._start(deployment.decode, hooks(self._finished))
         self.prefillers = self._start(deployment.prefill, hooks(self._prefilled))
@@ -110,7 +113,7 @@ class Service:
         if self._concurrency:
             for _, request in zip(range(self._concurrency), self._unsent, strict=False):
                 self._submit(request, 0.0)
-        elif self._coupled:
+        elif not self._blind:
             self._env.process(self._arrivals())
         else:
             for request in self._unsent:
@@ -208,7 +211,9 @@ class Service:
             if self._session:
                 self._session.move_cache(twin, request)
                 self._session.release(twin)
-            source.replica.post(now, source.release, twin)
+            source.release(twin)
+            if source.waiting:
+                source.replica.wake(now)
             target.replica.post(now, cohort.receive, request)
 
         self.transfers.start(target.replica.now, source, target, request.prompt, arrived)

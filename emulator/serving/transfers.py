@@ -57,10 +57,9 @@ class KvTransfers:
         route = self._routes.get((source, target)) or self._find_route(source, target)
         near = min(tokens, route.window)
         demands = {port: a * tokens + b * near + c for port, (a, b, c) in route.ports}
-        alone = route.latency + max(demands.values())
 
         def arrive() -> None:
-            seconds = self.env.now - now if self._delays else alone
+            seconds = self.env.now - now if self._delays else route.latency + max(demands.values())
             self.seconds += seconds
             for link, (a, b, c) in route.totals.items():
                 use = self.use[link]
@@ -69,11 +68,10 @@ class KvTransfers:
                 use.seconds += seconds
             done(self.env.now if self._delays else now)
 
-        wait = max(now - self.env.now, 0)
         if self._delays:
-            self._fabric.transfer(wait + route.latency, demands, arrive)
+            self._fabric.transfer(route.latency, demands, arrive)
         else:
-            self.env.timeout(wait).callbacks.append(lambda _: arrive())
+            self.env.timeout(0).callbacks.append(lambda _: arrive())
 
     def _find_route(self, source: Group, target: Group) -> Route:
         sender, receiver = source.replica, target.replica

@@ -13,7 +13,11 @@ from topologies.documents import read_document
 from topologies.errors import SuperchipError
 
 INDEX = "model.safetensors.index.json"
-DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+}
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -38,7 +42,7 @@ class Checkpoint:
                     "--random-weights runs the shape without one."
                 )
             try:
-                file = safe_open(folder / name, framework="np")
+                file: Any = safe_open(folder / name, framework="np")
             except (SafetensorError, OSError) as error:
                 raise SuperchipError(
                     f"{folder / name} is damaged or cut short ({error}). Download it again."
@@ -46,7 +50,7 @@ class Checkpoint:
             self._files |= dict.fromkeys(file.keys(), file)
 
     def dtype(self, weight: Weight, layer: int) -> np.dtype[Any]:
-        return np.dtype(DTYPES[self._open(weight.name.format(layer=layer, expert=0)).get_dtype()])
+        return DTYPES[self._open(weight.name.format(layer=layer, expert=0)).get_dtype()]
 
     def read(self, weight: Weight, layer: int, rank: int) -> NDArray[Any]:
         if "{expert}" not in weight.name:

@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face Hub."""
 
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 from topologies.errors import SuperchipError
@@ -17,19 +18,15 @@ def fetch(model: str, files: list[str]) -> Path:
             f"{model} is not a file, a folder or a Hugging Face id (owner/name). "
             "`superchip models` lists the built-in shapes."
         )
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-    from huggingface_hub.utils.tqdm import tqdm
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-    class Quiet(tqdm):
-        def __init__(self, *arguments: object, **options: object) -> None:
-            super().__init__(*arguments, **(options | {"disable": True}))  # type: ignore[no-untyped-call]
-
-    large = any(name.endswith(".safetensors") for name in files)
     try:
-        return Path(
-            snapshot_download(model, allow_patterns=files, tqdm_class=None if large else Quiet)
-        )
+        weights = (name for name in files if name.endswith(".safetensors"))
+        slow = any(not try_to_load_from_cache(model, name) for name in weights)
+        with nullcontext() if slow else disable_progress_bars():
+            return Path(snapshot_download(model, allow_patterns=files))
     except GatedRepoError as error:
         raise HubError(
             f"{model} is gated. Accept its licence on the Hub and run `hf auth login`."

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from runtime.graph.tensors import Role, Weight
 
+BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 POOL = 1_048_573
 STRIDE = 648_061
 """Near POOL over the golden ratio, which keeps rows' windows apart. POOL is prime."""
@@ -28,7 +29,7 @@ class SeededWeights:
         self._pools: dict[tuple[float, float, int], NDArray[Any]] = {}
 
     def dtype(self, weight: Weight, layer: int) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16)
+        return BFLOAT16
 
     def read(self, weight: Weight, layer: int, rank: int) -> NDArray[Any]:
         *outer, inner = weight.axes
@@ -49,6 +50,6 @@ class SeededWeights:
         )
         key = (mean, deviation, POOL + max(length, POOL // 16))
         if key not in self._pools:
-            values = (mean + deviation * self._normal).astype(ml_dtypes.bfloat16)
+            values = (mean + deviation * self._normal).astype(BFLOAT16)
             self._pools[key] = np.resize(values, key[2])
         return self._pools[key]

@@ -21,7 +21,7 @@ def sigmoid(x: Floats) -> Floats:
 
 def softmax(x: Floats) -> Floats:
     shifted = np.exp(x - x.max(axis=-1, keepdims=True))
-    return np.divide(shifted, shifted.sum(axis=-1, keepdims=True))
+    return np.asarray(shifted / shifted.sum(axis=-1, keepdims=True))
 
 
 def by_head(x: Floats, size: int) -> Floats:
@@ -54,7 +54,7 @@ def head_linear(op: HeadLinear, x: Floats, matrix: Floats) -> Floats:
 def gated(gate: Floats, up: Floats, gating: Gating) -> Floats:
     if gating.limit is not None:
         gate, up = np.minimum(gate, gating.limit), np.clip(up, -gating.limit, gating.limit)
-    return np.multiply(gate * sigmoid(np.float32(gating.alpha) * gate), up + gating.shift)
+    return np.asarray(gate * sigmoid(np.float32(gating.alpha) * gate) * (up + gating.shift))
 
 
 def rope(x: Floats, size: int, rotation: Rotation, positions: Sequence[int]) -> Floats:

@@ -1,7 +1,8 @@
 """What lowering writes into: the dispatches of one pass, and the scratch buffers that they need."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from runtime.graph.attention import Rotation
 from runtime.graph.collectives import Collective
@@ -18,6 +19,8 @@ from topologies.errors import SuperchipError
 from topologies.units import ceil_div
 
 Bound = Tensor | Scratch | Allocation
+Reads = dict[str, Bound | None]
+"""By binding name. What is None is not bound."""
 
 STEP = Scratch("step", 1)
 RESULTS = Scratch("results", 1)
@@ -119,7 +122,7 @@ class Recorder:
         writes: Mapping[str, Bound],
         *,
         iterations: int = 0,
-        **constants: Hashable,
+        **constants: Any,
     ) -> None:
         """A tensor's layout becomes a constant under its binding's name. `iterations` is the most
         that one thread loops."""
@@ -154,7 +157,7 @@ class Recorder:
         reads: Mapping[str, Bound | None],
         writes: Mapping[str, Bound],
         iterations: int = 0,
-        **constants: Hashable,
+        **constants: Any,
     ) -> None:
         """Dispatch a template that extends `each.wgsl`: a thread for each row, copy and column."""
         threads = 64

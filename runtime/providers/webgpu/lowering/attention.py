@@ -1,7 +1,8 @@
 """Attention: prepare the heads and fill the cache, attend, and merge if the keys were split."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from runtime.graph.attention import Attention, Rope
 from runtime.graph.ops import Norm
@@ -68,7 +69,7 @@ class Heads:
     def copies(self) -> int:
         return max(piece.source.copies for piece in self._pieces)
 
-    def dispatch(self, writes: dict[str, Bound], **constants: Hashable) -> None:
+    def dispatch(self, writes: dict[str, Bound], **constants: Any) -> None:
         longest = max(piece.size for piece in self._pieces)
         lanes = 1 if self._r.cpu else min(longest, 64)
         columns = lanes * sum(piece.heads for piece in self._pieces)
@@ -114,8 +115,8 @@ def attention(r: Recorder, op: Attention, before: Sequence[Norm | Rope] = ()) ->
     windows = cache.windows[r.node.layer]
     parts = splits * len(windows)
     sinks = r.weights.array(r.node, op.sinks) if op.sinks else None
-    shared: dict[str, Hashable] = {"entry": entry, "window_pages": cache.window_pages}
-    finish: dict[str, Hashable] = {"heads": count, "value_size": op.value_size, "parts": parts}
+    shared: dict[str, Any] = {"entry": entry, "window_pages": cache.window_pages}
+    finish: dict[str, Any] = {"heads": count, "value_size": op.value_size, "parts": parts}
     finish |= {"entry": entry, "sink_copies": op.heads.shards}
     writes: dict[str, Bound] = {"y": y}
     if parts > 1:

@@ -3,7 +3,7 @@
 from runtime.graph.collectives import Combine, Dispatch
 from runtime.graph.experts import Experts, Route
 from runtime.providers.webgpu.lowering.matmul import choose_tile, multiply
-from runtime.providers.webgpu.recorder import RESULTS, Recorder
+from runtime.providers.webgpu.recorder import RESULTS, Reads, Recorder
 from topologies.units import ceil_div
 
 JOB_HEADER = 3
@@ -54,8 +54,8 @@ def dispatch(r: Recorder, op: Dispatch) -> None:
 def combine(r: Recorder, op: Combine) -> None:
     x = r[op.inputs[0]]
     y = r.output(op.outputs, r.resources.subgraph.tp)
-    constants = {"scale": 1.0, "ranks": x.copies, "by_turns": True}
-    r.each("sum", y.copies, y.layout.stride // 4, {"x": x}, {"y": y}, **constants)
+    columns = y.layout.stride // 4
+    r.each("sum", y.copies, columns, {"x": x}, {"y": y}, scale=1.0, ranks=x.copies, by_turns=True)
 
 
 def experts(r: Recorder, op: Experts) -> None:
@@ -105,7 +105,7 @@ def experts(r: Recorder, op: Experts) -> None:
         **shape,
     )
     windows = r.weights.matrices(r.node, (down,))
-    reads = {"jobs": jobs, "bias": down_bias}
+    reads: Reads = {"jobs": jobs, "bias": down_bias}
     multiply(
         r,
         down_tile,

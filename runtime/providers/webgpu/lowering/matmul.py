@@ -1,13 +1,14 @@
 """Matrix products: choosing a kernel and its tile."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from runtime.graph.ops import Activation, Add, HeadLinear, Linear, Norm
 from runtime.providers.base import Allocation
 from runtime.providers.webgpu.layout import Tensor, padded
 from runtime.providers.webgpu.lowering import rowwise
-from runtime.providers.webgpu.recorder import Bound, Recorder
+from runtime.providers.webgpu.recorder import Reads, Recorder
 from runtime.providers.webgpu.weights import Window
 from topologies.units import ceil_div
 
@@ -49,9 +50,9 @@ def multiply(
     windows: Sequence[tuple[Window, Allocation]],
     x: Tensor,
     x_rows: int,
-    reads: Mapping[str, Bound | None],
+    reads: Reads,
     y: Tensor,
-    **constants: Hashable,
+    **constants: Any,
 ) -> None:
     """A job is a tile's worth of rows, on one rank, for one matrix."""
     if r.cpu and jobs:
@@ -81,8 +82,8 @@ def linear(
     weight_rows = shards * sum(value.axis.width for value in op.outputs)
     tile = choose_tile(r, max(rows, 1), inputs.width, weight_rows)
 
-    reads: dict[str, Bound | None] = {}
-    constants: dict[str, Hashable] = {"scale": op.scale}
+    reads: Reads = {}
+    constants: dict[str, Any] = {"scale": op.scale}
     if before and (r.cpu or tile.template == "matmul_shared"):
         rowwise.norm(r, before[0])  # Cheaper than normalising again in every tile.
         before = ()

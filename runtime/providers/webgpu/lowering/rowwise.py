@@ -1,9 +1,11 @@
 """Ops that read and write rows once, and the collectives of an attention group."""
 
+from typing import Any
+
 from runtime.graph.collectives import AllGather, AllReduce, Collective
 from runtime.graph.ops import Activation, Add, Embed, MeanSquare, Norm, Sample, Select
 from runtime.providers.webgpu.layout import padded
-from runtime.providers.webgpu.recorder import RESULTS, Recorder
+from runtime.providers.webgpu.recorder import RESULTS, Reads, Recorder
 from topologies.units import ceil_div
 
 
@@ -21,7 +23,11 @@ def norm(r: Recorder, op: Norm) -> None:
     x, *mean = (r[value] for value in op.inputs)
     y = r.output(op.outputs, max(x.copies, op.gain.shards))
     size = op.gain.axes[0].width
-    reads = {"x": x, "gain": r.weights.array(r.node, op.gain), "mean": mean[0] if mean else None}
+    reads: Reads = {
+        "x": x,
+        "gain": r.weights.array(r.node, op.gain),
+        "mean": mean[0] if mean else None,
+    }
     runs = x.layout.width // size
     team = _team(r, size, r.rows(op.outputs[0]) * y.copies * runs, sweeps=2)
     gains = (op.gain.shards, padded(size))
@@ -57,7 +63,10 @@ def add(r: Recorder, op: Add) -> None:
 def all_reduce(r: Recorder, op: AllReduce, after: Add | None = None) -> None:
     x, base = r[op.inputs[0]], r[after.inputs[0]] if after else None
     y = r.output((after or op).outputs, base.copies if base else 1)
-    constants = {"scale": after.scale if after else 1.0, "ranks": r.resources.subgraph.tp}
+    constants: dict[str, Any] = {
+        "scale": after.scale if after else 1.0,
+        "ranks": r.resources.subgraph.tp,
+    }
     r.each("sum", y.copies, y.layout.stride // 4, {"x": x, "base": base}, {"y": y}, **constants)
 
 
@@ -69,7 +78,7 @@ def copy(r: Recorder, op: Collective) -> None:
 
 def all_gather(r: Recorder, op: AllGather) -> None:
     axis = op.inputs[0].axis
-    reads = {"x": r[op.inputs[0]], "spans": r.weights.spans(r.node, axis)}
+    reads: Reads = {"x": r[op.inputs[0]], "spans": r.weights.spans(r.node, axis)}
     r.each("all_gather", axis.shards, axis.width, reads, {"y": r.output(op.outputs, 1)})
 
 
