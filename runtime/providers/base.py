@@ -105,7 +105,7 @@ class Kernel(ABC):
         self.collective_seconds = 0.0
         """Host time spent issuing or computing collectives."""
         self.copy_seconds = 0.0
-        """Host time spent copying tokens in and out."""
+        """Host time spent handing over tokens."""
 
     @abstractmethod
     def execute(self, chunks: Sequence[Chunk], *, logits: bool = False) -> Outputs:

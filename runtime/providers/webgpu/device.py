@@ -13,6 +13,7 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
+from runtime.providers.webgpu.native import Reader
 from runtime.providers.webgpu.shaders import TEXTURE_WIDTH, Shader
 from topologies.errors import SuperchipError
 from topologies.units import ceil_div
@@ -58,6 +59,7 @@ class Device:
         self.target = Target(cpu, binding, LOOP_CAP if cpu else None, threads)
         self.gpu: Any = adapter.request_device_sync()
         self.queue: Any = self.gpu.queue
+        self.reader = Reader(self.gpu, spin=not cpu)
         self.pipelines: dict[Shader, tuple[Any, Any]] = {}
         self._staged = 0
 

@@ -14,11 +14,11 @@ from runtime.providers.base import Node
 
 @dataclass(eq=False)
 class Fused:
-    """A node, with the ops that prepare its inputs and the op that finishes its outputs."""
+    """A node, with the ops that prepare its inputs and those that finish its outputs."""
 
     node: Node
     before: list[Op] = field(default_factory=list)
-    after: Op | None = None
+    after: list[Op] = field(default_factory=list)
 
 
 def fuse(nodes: Sequence[Node], apart: Callable[[Node], bool]) -> list[Fused]:
@@ -33,9 +33,9 @@ def _fuse_layer(nodes: list[Node], apart: Callable[[Node], bool]) -> list[Fused]
     makers: dict[str, Fused] = {}
 
     def maker(value: Value, kind: type[Op]) -> Fused | None:
-        """The op of that kind whose result goes nowhere but here."""
+        """What ends in an op of that kind whose result goes nowhere but here."""
         found = makers.get(value.name)
-        if found in result and found and type(found.node.op) is kind and not found.after:
+        if found and found in result and type([found.node.op, *found.after][-1]) is kind:
             return found if readers[value.name] == 1 else None
         return None
 
@@ -57,11 +57,12 @@ def _fuse_layer(nodes: list[Node], apart: Callable[[Node], bool]) -> list[Fused]
                 for value in inputs:
                     if (norm := maker(value, Norm)) and _spans_head(norm.node.op):
                         absorb(fused, norm)
-            elif isinstance(op, Activation | Add):
+            elif isinstance(op, Activation | AllReduce | Add):
                 last = op.inputs[-1]
                 if earlier := maker(last, Linear) or maker(last, AllReduce):
                     result.remove(earlier)
-                    fused, earlier.after = earlier, op
+                    earlier.after.append(op)
+                    fused = earlier
             makers.update((value.name, fused) for value in op.outputs)
         result.append(fused)
     return result

@@ -25,6 +25,7 @@ from runtime.providers.webgpu.device import Device, Target, open_device
 from runtime.providers.webgpu.fusion import fuse
 from runtime.providers.webgpu.layout import Scratch
 from runtime.providers.webgpu.lowering import LOWERINGS, lower, lower_one
+from runtime.providers.webgpu.native import Command, record
 from runtime.providers.webgpu.recorder import RESULTS, STEP, Recorder, Resources, Shape
 from runtime.providers.webgpu.shaders import GRID_WIDTH
 from runtime.providers.webgpu.step import Part, StepWriter, passes
@@ -34,6 +35,7 @@ from topologies.errors import SuperchipError
 from topologies.units import ceil_div, format_bytes, round_up
 
 SHORTEST_CONTEXT = 512
+STEP_WORDS = 4096
 
 
 class WgpuProvider(Provider):
@@ -72,7 +74,7 @@ class BoundPass:
     """A pass whose dispatches have their pipelines and buffers."""
 
     recorded: Recorder
-    dispatches: list[tuple[Any, Any, int, int, bool]]
+    dispatches: list[Command]
     readback: Any
     encoded: Any = None
     """Commands for the next pass of this shape, if they were encoded ahead."""
@@ -101,14 +103,16 @@ class WgpuKernel(Kernel):
         self._bound: dict[Shape, BoundPass] = {}
         self._scratch: dict[Scratch, Allocation] = {}
 
-        # Lowering uploads each weight that it meets.
+        # Lowering uploads each weight that it meets, and binding compiles. So, as engines do,
+        # a decode step is got ready while loading.
         self._resources.cache.reserve(1)
-        recorder = Recorder(
-            self._resources, Shape(1, 1, SHORTEST_CONTEXT, self._resources.cache.pages)
-        )
+        shape = Shape(1, 1, SHORTEST_CONTEXT, self._resources.cache.pages)
+        recorder = self._recorded[shape] = Recorder(self._resources, shape)
         for done, fused in enumerate(self._program, 1):
             lower_one(recorder, fused)
             progress(done, len(self._program))
+        self._buffer(STEP, STEP_WORDS)
+        self._bind(shape)
 
     def execute(self, chunks: Sequence[Chunk], *, logits: bool = False) -> Outputs:
         with self._device.guarded():
@@ -158,7 +162,7 @@ class WgpuKernel(Kernel):
         return Shape(
             _bucket(rows),
             _bucket(outputs) if outputs else 0,
-            max(1 << (context - 1).bit_length(), SHORTEST_CONTEXT),
+            max(_bucket(context), SHORTEST_CONTEXT),
             self._resources.cache.pages,
         )
 
@@ -171,7 +175,7 @@ class WgpuKernel(Kernel):
         queue = self._device.queue
         words = self._resources.step.words(parts)
         rows, outputs = int(words[0]), int(words[1])
-        step = self._buffer(STEP, 1 << max(len(words).bit_length(), 12))
+        step = self._buffer(STEP, max(_bucket(len(words)), STEP_WORDS))
         bound = self._bound.get(shape) or self._bind(shape)
         commands = bound.encoded or self._encode(bound)
 
@@ -179,13 +183,8 @@ class WgpuKernel(Kernel):
         queue.write_buffer(step, 0, words)
         self.copy_seconds += perf_counter() - started
         queue.submit([commands])
-        mapped = bound.readback.map_async("READ")
         bound.encoded = self._encode(bound)
-        mapped.sync_wait()
-        started = perf_counter()
-        results = np.frombuffer(bound.readback.read_mapped(), np.uint32)
-        bound.readback.unmap()
-        self.copy_seconds += perf_counter() - started
+        results = self._device.reader.read(bound.readback)
 
         layers, top_k = len(self._resources.routed_layers), self._resources.top_k
         routes = results[outputs : outputs + rows * layers * top_k].reshape(rows, layers, top_k)
@@ -221,7 +220,7 @@ class WgpuKernel(Kernel):
             pipeline, group = self._device.bind(dispatch.shader, [h.storage for h in handles])
             width = min(dispatch.workgroups, GRID_WIDTH)
             height = ceil_div(dispatch.workgroups, GRID_WIDTH)
-            dispatches.append((pipeline, group, width, height, dispatch.collective))
+            dispatches.append(Command(pipeline, group, width, height, dispatch.collective))
         readback = self._device.readback_buffer(4 * recorded.words[RESULTS])
         self._bound[shape] = BoundPass(recorded, dispatches, readback)
         return self._bound[shape]
@@ -229,13 +228,7 @@ class WgpuKernel(Kernel):
     def _encode(self, bound: BoundPass) -> Any:
         encoder = self._device.gpu.create_command_encoder()
         commands = encoder.begin_compute_pass()
-        for pipeline, group, width, height, collective in bound.dispatches:
-            started = perf_counter() if collective else 0.0
-            commands.set_pipeline(pipeline)
-            commands.set_bind_group(0, group)
-            commands.dispatch_workgroups(width, height)
-            if collective:
-                self.collective_seconds += perf_counter() - started
+        self.collective_seconds += record(commands, bound.dispatches)
         commands.end()
         results = self._scratch[RESULTS].storage
         encoder.copy_buffer_to_buffer(results, 0, bound.readback, 0, bound.readback.size)

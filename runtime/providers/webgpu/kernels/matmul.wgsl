@@ -24,14 +24,25 @@ fn find_job(number: u32) -> Job {
     let first = number / {{ y.copies }}u * {{ tile.rows }}u;
     let copy = number % {{ y.copies }}u;
     let rows = min(row_count() - min(first, row_count()), {{ tile.rows }}u);
-    return Job(first, rows, copy, copy % {{ window.copies }}u);
+    return Job(first, rows, copy, copy % {{ window.copies // summed }}u);
 }
 fn output_row(job: Job, i: u32) -> u32 { return job.first + min(i, job.rows - 1u); }
 fn input_row(job: Job, i: u32) -> u32 { return output_row(job, i); }
 % endif
 
+// From a row's start to its `k`th eight inputs, or eight weights. Over `summed` ranks, the row goes
+// on in the next rank's slice.
+% set own = window.inputs // 8
+% if summed > 1
+fn input_step(k: u32) -> u32 { return k / {{ own }}u % {{ x.copies }}u * {{ x.stride // 4 }}u + k % {{ own }}u * 2u; }
+fn weight_step(k: u32) -> u32 { return k / {{ own }}u * {{ window.rows * own }}u + k % {{ own }}u; }
+% else
+fn input_step(k: u32) -> u32 { return 2u * k; }
+fn weight_step(k: u32) -> u32 { return k; }
+% endif
+
 // Rows and columns past the end repeat the last one, and their results are dropped.
-fn input_at(job: Job, i: u32) -> u32 { return {{ x.at("input_row(job, i)", "job.copy") }} / 4u; }
+fn input_at(job: Job, i: u32) -> u32 { return {{ x.at("input_row(job, i)", "job.copy" if summed == 1 else "0u") }} / 4u; }
 fn weights_at(job: Job, column: u32, half: u32) -> u32 {
     let matrix = job.matrix * {{ window.halves }}u + half;
     return (matrix * {{ window.rows }}u + min(column, {{ window.rows - 1 }}u)) * {{ window.inputs // 8 }}u;

@@ -5,7 +5,7 @@
 % set teams = tile.threads // lanes
 % set count = tile.weight_rows // teams
 % set columns = count // window.halves
-% set loads = window.inputs // 8
+% set loads = summed * window.inputs // 8
 % set normed = "gain" in bound
 % set totals = count + (1 if normed else 0)
 % if lanes > 1
@@ -13,16 +13,18 @@ var<workgroup> sums: array<f32, {{ tile.rows * totals * (tile.threads + 1) }}>;
 % endif
 
 % macro accumulate(k)
+    let along = weight_step({{ k }});
+    let across = input_step({{ k }});
     % if normed
     let gain_low = gain[2u * {{ k }}];
     let gain_high = gain[2u * {{ k }} + 1u];
     % endif
     % for n in range(count)
-    let w{{ n }} = load_eight(weights{{ n }} + {{ k }});
+    let w{{ n }} = load_eight(weights{{ n }} + along);
     % endfor
     % for i in range(tile.rows)
-    var low{{ i }} = load_x(input{{ i }} + 2u * {{ k }});
-    var high{{ i }} = load_x(input{{ i }} + 2u * {{ k }} + 1u);
+    var low{{ i }} = load_x(input{{ i }} + across);
+    var high{{ i }} = load_x(input{{ i }} + across + 1u);
     % if normed
     sum{{ i }}_{{ count }} += dot(low{{ i }}, low{{ i }}) + dot(high{{ i }}, high{{ i }});
     low{{ i }} *= gain_low;

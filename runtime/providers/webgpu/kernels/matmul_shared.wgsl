@@ -5,6 +5,7 @@
 % set count = tile.weight_rows // 16
 % set columns = count // window.halves
 % set tile_columns = tile.weight_rows // window.halves
+% set inputs = summed * window.inputs
 % set quads = tile.depth // 4
 % set input_loads = tile.rows * quads // tile.threads
 % set weight_loads = tile.weight_rows * quads // 2 // tile.threads
@@ -17,10 +18,12 @@ var<workgroup> weight_tile: array<vec4<f32>, {{ quads * weight_pitch }}>;
 % macro fetch(k)
     % for n in range(input_loads)
     next_input{{ n }} = vec4(0.0);
-    if {{ k }} / 4u + quad < {{ window.inputs // 4 }}u { next_input{{ n }} = x[input{{ n }} + {{ k }} / 4u + quad]; }
+    if {{ k }} / 4u + quad < {{ inputs // 4 }}u {
+        next_input{{ n }} = x[input{{ n }} + input_step({{ k }} / 8u + quad / 2u) + quad % 2u];
+    }
     % endfor
     % for n in range(weight_loads)
-    next_weights{{ n }} = load_eight(weights{{ n }} + min({{ k }} / 8u + octet, {{ window.inputs // 8 - 1 }}u));
+    next_weights{{ n }} = load_eight(weights{{ n }} + weight_step(min({{ k }} / 8u + octet, {{ inputs // 8 - 1 }}u)));
     % endfor
 % endmacro
 
@@ -53,7 +56,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     % endfor
 
     {{ fetch("0u") }}
-    for (var k = {{ tile.depth }}u; k < {{ window.inputs + tile.depth }}u; k += {{ tile.depth }}u) {
+    for (var k = {{ tile.depth }}u; k < {{ inputs + tile.depth }}u; k += {{ tile.depth }}u) {
         % for n in range(input_loads)
         input_tile[quad * {{ input_pitch }}u + input_slot{{ n }}] = next_input{{ n }};
         % endfor

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.graph.ops import Activation, Add, HeadLinear, Linear, Norm
+from runtime.graph.collectives import AllReduce
+from runtime.graph.ops import Activation, Add, HeadLinear, Linear, Norm, Op
 from runtime.providers.base import Allocation
 from runtime.providers.webgpu.layout import Tensor, padded
 from runtime.providers.webgpu.lowering import rowwise
@@ -37,7 +38,7 @@ def choose_tile(r: Recorder, rows: int, inputs: int, weight_rows: int, large: bo
         return Tile("matmul_shared", 32, 64, depth=32)
     # Each lane gets a few 16-byte loads of a row; fewer where the rows alone leave the GPU idle.
     loads = padded(inputs) // 8
-    per_thread = 4 if weight_rows >= 4096 else 2
+    per_thread = 4 if weight_rows >= 4096 and (rows > 1 or loads < 256) else 2
     per_lane = 4 if weight_rows * loads >= 2**20 else 2
     lanes = min(max(1 << (ceil_div(loads, per_lane) - 1).bit_length(), 8), 128)
     return Tile("matmul_direct", min(rows, 4), 128 // lanes * per_thread, lanes=lanes)
@@ -52,9 +53,10 @@ def multiply(
     x_rows: int,
     reads: Reads,
     y: Tensor,
+    summed: int = 1,
     **constants: Any,
 ) -> None:
-    """A job is a tile's worth of rows, on one rank, for one matrix."""
+    """A job is a tile's worth of rows, on one rank, for one matrix; or on `summed` ranks in turn."""
     if r.cpu and jobs:
         x = Tensor(r.mirror(x, x_rows * x.scratch.row_words), x.layout)
     for window, weights in windows:
@@ -64,7 +66,8 @@ def multiply(
             jobs * tiles,
             {"w": weights, "x": x, **reads},
             {"y": y},
-            iterations=window.inputs // 8 + tile.rows * tile.weight_rows,
+            iterations=summed * window.inputs // 8 + tile.rows * tile.weight_rows,
+            summed=summed,
             tile=tile,
             tiles=tiles,
             window=window,
@@ -72,15 +75,16 @@ def multiply(
         )
 
 
-def linear(
-    r: Recorder, op: Linear, before: Sequence[Norm] = (), after: Activation | Add | None = None
-) -> None:
+def linear(r: Recorder, op: Linear, before: Sequence[Norm] = (), after: Sequence[Op] = ()) -> None:
+    """With an all-reduce after it, a workgroup goes through every rank's inputs and weights in
+    turn, and the ranks' terms are added in registers."""
     rows, inputs = r.rows(op.outputs[0]), op.inputs[0].axis
-    gated = isinstance(after, Activation)
+    gated = any(isinstance(later, Activation) for later in after)
+    summed = inputs.shards if any(isinstance(later, AllReduce) for later in after) else 1
     windows = r.weights.matrices(r.node, op.matrices, gated=gated)
-    shards = windows[0][0].copies
+    shards = windows[0][0].copies // summed
     weight_rows = shards * sum(value.axis.width for value in op.outputs)
-    tile = choose_tile(r, max(rows, 1), inputs.width, weight_rows)
+    tile = choose_tile(r, max(rows, 1), summed * padded(inputs.width), weight_rows)
 
     reads: Reads = {}
     constants: dict[str, Any] = {"scale": op.scale}
@@ -90,16 +94,18 @@ def linear(
     for norm in before:
         reads["gain"], constants["eps"] = r.weights.array(r.node, norm.gain), norm.eps
     x = r[(before[0] if before else op).inputs[0]]
-    copies = max(x.copies, shards)
+    copies = max(x.copies // summed, shards)
     if op.biases:
         reads["bias"] = r.weights.biases(r.node, op.biases, inputs)
-    if isinstance(after, Activation):
-        constants["gating"] = after.gating
-    elif after:
-        base = reads["base"] = r[after.inputs[0]]
-        constants["base_scale"], copies = after.scale, max(copies, base.copies)
-    y = r.output((after or op).outputs, copies)
-    multiply(r, tile, ceil_div(rows, tile.rows) * copies, windows, x, rows, reads, y, **constants)
+    for later in after:
+        if isinstance(later, Activation):
+            constants["gating"] = later.gating
+        elif isinstance(later, Add):
+            base = reads["base"] = r[later.inputs[0]]
+            constants["base_scale"], copies = later.scale, max(copies, base.copies)
+    y = r.output([op, *after][-1].outputs, copies)
+    jobs = ceil_div(rows, tile.rows) * copies
+    multiply(r, tile, jobs, windows, x, rows, reads, y, summed, **constants)
 
 
 def head_linear(r: Recorder, op: HeadLinear) -> None:

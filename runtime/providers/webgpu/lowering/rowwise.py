@@ -1,6 +1,6 @@
 """Ops that read and write rows once, and the collectives of an attention group."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from runtime.graph.collectives import AllGather, AllReduce, Collective
 from runtime.graph.ops import Activation, Add, Embed, MeanSquare, Norm, Sample, Select
@@ -60,14 +60,11 @@ def add(r: Recorder, op: Add) -> None:
     r.each("sum", y.copies, y.layout.stride // 4, {"x": x, "base": base}, {"y": y}, scale=op.scale)
 
 
-def all_reduce(r: Recorder, op: AllReduce, after: Add | None = None) -> None:
-    x, base = r[op.inputs[0]], r[after.inputs[0]] if after else None
-    y = r.output((after or op).outputs, base.copies if base else 1)
-    constants: dict[str, Any] = {
-        "scale": after.scale if after else 1.0,
-        "ranks": r.resources.subgraph.tp,
-    }
-    r.each("sum", y.copies, y.layout.stride // 4, {"x": x, "base": base}, {"y": y}, **constants)
+def all_reduce(r: Recorder, op: AllReduce, after: Sequence[Add] = ()) -> None:
+    base, scale = (r[after[0].inputs[0]], after[0].scale) if after else (None, 1.0)
+    y = r.output([op, *after][-1].outputs, base.copies if base else 1)
+    reads, tp = {"x": r[op.inputs[0]], "base": base}, r.resources.subgraph.tp
+    r.each("sum", y.copies, y.layout.stride // 4, reads, {"y": y}, scale=scale, ranks=tp)
 
 
 def copy(r: Recorder, op: Collective) -> None:

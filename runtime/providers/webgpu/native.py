@@ -1,0 +1,68 @@
+"""The two calls of every decode step, made on wgpu-native's C interface.
+
+Through wgpu-py, a dispatch costs twice as much, and a read goes by way of a polling thread whose
+wake-ups can take as long as a small model's whole step. This is why wgpu is pinned to one minor
+version. Errors still surface: wgpu validates a pass when its encoder finishes.
+"""
+
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from wgpu.backends.wgpu_native._ffi import ffi, lib
+
+from topologies.errors import SuperchipError
+
+
+class Command(NamedTuple):
+    pipeline: Any
+    bind_group: Any
+    width: int
+    height: int
+    timed: bool
+
+
+def record(compute_pass: Any, commands: list[Command]) -> float:
+    """Returns the seconds spent on the commands that are `timed`."""
+    handle, null, seconds = compute_pass._internal, ffi.NULL, 0.0
+    set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+    set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
+    dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+    for pipeline, bind_group, width, height, timed in commands:
+        started = perf_counter() if timed else 0.0
+        set_pipeline(handle, pipeline._internal)
+        set_bind_group(handle, 0, bind_group._internal, 0, null)
+        dispatch(handle, width, height, 1)
+        if timed:
+            seconds += perf_counter() - started
+    return seconds
+
+
+class Reader:
+    """Reads mappable buffers on the calling thread."""
+
+    def __init__(self, device: Any, *, spin: bool) -> None:
+        """Spinning, as CUDA does, beats sleeping unless the adapter needs this core."""
+        self._device, self._block = device, not spin
+        self._statuses: list[int] = []
+        self._callback = ffi.callback(
+            "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)",
+            lambda status, *_: self._statuses.append(status),
+        )
+        fields = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._callback}
+        self._info = ffi.new("WGPUBufferMapCallbackInfo *", fields)
+
+    def read(self, buffer: Any) -> NDArray[np.uint32]:
+        """Waits for the work that has been submitted."""
+        handle, size = buffer._internal, buffer.size
+        self._statuses.clear()
+        lib.wgpuBufferMapAsync(handle, lib.WGPUMapMode_Read, 0, size, self._info[0])
+        while not self._statuses:
+            lib.wgpuDevicePoll(self._device._internal, self._block, ffi.NULL)
+        if self._statuses[-1] != lib.WGPUMapAsyncStatus_Success:
+            raise SuperchipError("The wgpu device was lost. Try again, or use --provider numpy.")
+        mapped = ffi.buffer(lib.wgpuBufferGetMappedRange(handle, 0, size), size)
+        words = np.frombuffer(mapped, np.uint32).copy()
+        lib.wgpuBufferUnmap(handle)
+        return words
