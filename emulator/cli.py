@@ -1,5 +1,6 @@
 """The `superchip` command. Whatever is slow to import is imported by the command that needs it."""
 
+import io
 import logging
 import sys
 from collections.abc import Callable
@@ -82,12 +83,14 @@ def _serve(command: Callable[..., Any], options: dict[str, Any], as_json: bool) 
 
 def _print(record: Any, as_json: bool, show: Callable[[], None]) -> None:
     if as_json:
-        print(record.model_dump_json(indent=2))
+        print(record.model_dump_json(indent=2, ensure_ascii=True))
     else:
         show()
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     notices = logging.StreamHandler()
     notices.setFormatter(logging.Formatter("Note: %(message)s"))
     logging.getLogger("superchip").addHandler(notices)

@@ -1,13 +1,16 @@
 """Numbers and dates as people and spreadsheets spell them."""
 
+import json
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from functools import cache
 from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.\s'\u2019])\d{3}(\1\d{3})*")
 _DAY_AND_MONTH = re.compile(r"\s*(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
@@ -33,6 +36,19 @@ def parse_number(cell: object, whole: bool, decimal_comma: bool) -> float:
         return float(text.replace(",", "."))
     except ValueError:
         raise ValueError("must be a number") from None
+
+
+def parse_whole_numbers(cell: object) -> list[int]:
+    """A JSON list, or its text in a CSV cell."""
+    try:
+        return _whole_numbers().validate_python(json.loads(cell) if isinstance(cell, str) else cell)
+    except ValueError:
+        raise ValueError("must be a list of whole numbers") from None
+
+
+@cache
+def _whole_numbers() -> TypeAdapter[list[int]]:
+    return TypeAdapter(list[int])
 
 
 def parse_dates(cells: Sequence[str], fail: Callable[[int, str], NoReturn]) -> NDArray[np.float64]:

@@ -5,7 +5,6 @@ Values are checked by column. A fault is reported with its line, and nothing is 
 
 import csv
 import io
-import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
@@ -16,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from topologies.cells import parse_dates, parse_number
+from topologies.cells import parse_dates, parse_number, parse_whole_numbers
 from topologies.documents import read_text
-from topologies.errors import SuperchipError, did_you_mean
+from topologies.errors import SuperchipError
 
 T = TypeVar("T")
 
@@ -55,7 +54,6 @@ class Table:
         if name not in self:
             raise SuperchipError(
                 f"{self.path} has no column {name}; it has {', '.join(self.names)}."
-                + did_you_mean(name, self.names).replace("Did you mean", "Is it misspelt as")
             )
         return self._columns[_key(name)]
 
@@ -86,11 +84,10 @@ class Table:
         return parse_dates(self.cells(name), lambda row, why: self._fail(row, name, why))
 
     def lists(self, name: str) -> list[list[int]]:
-        cells = self._each(name, json.loads) if self._separator else self.cells(name)
-        if set(map(type, cells)) != {list} or set(map(type, chain(*cells))) - {int}:
-            wrong = [type(c) is not list or bool(set(map(type, c)) - {int}) for c in cells]
-            self.refuse(np.array(wrong), name, "must be a list of whole numbers")
-        return cells
+        cells = self.cells(name)
+        if set(map(type, cells)) == {list} and set(map(type, chain(*cells))) <= {int}:
+            return cells
+        return self._each(name, parse_whole_numbers)
 
     def refuse(self, wrong: NDArray[np.bool_], name: str, rule: str) -> None:
         if wrong.any():
@@ -105,8 +102,6 @@ class Table:
         for row, cell in enumerate(self.cells(name)):
             try:
                 values.append(parse(cell))
-            except json.JSONDecodeError:
-                self._fail(row, name, "must be a list of whole numbers")
             except ValueError as error:
                 self._fail(row, name, str(error))
         return values
@@ -121,7 +116,10 @@ def read_table(path: Path, known: Iterable[str], otherwise: str) -> Table:
     """The header is the first line that has one of the `known` columns."""
     text = read_text(path)
     keys = set(map(_key, known))
-    table = _json_lines(path, text) if re.match(r"\s*\{", text) else _csv(path, text, keys)
+    if re.match(r"\s*\[\s*\{", text):
+        raise SuperchipError(f"{path} is one JSON array. Write each object on a line of its own.")
+    is_json = re.search(r'^\s*\{\s*"', text[:4096], re.MULTILINE)
+    table = _json_lines(path, text) if is_json else _csv(path, text, keys)
     if table is None or keys.isdisjoint(map(_key, table.names)):
         raise SuperchipError(f"{path} has none of the expected columns. {otherwise}.")
     return table

@@ -56,7 +56,7 @@ def multiply(
     summed: int = 1,
     **constants: Any,
 ) -> None:
-    """A job is a tile's worth of rows, on one rank, for one matrix; or on `summed` ranks in turn."""
+    """A job is a tile's worth of rows for one matrix, on one rank or on `summed` in turn."""
     if r.cpu and jobs:
         x = Tensor(r.mirror(x, x_rows * x.scratch.row_words), x.layout)
     for window, weights in windows:
