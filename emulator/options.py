@@ -99,6 +99,10 @@ class ServingOptions:
     nvlink_scale: Scale = option("Timing", "Multiplies the time on every link.", 1.0)
     step_overhead_ms: Amount | None = option("Timing", "Host time in each step.")
 
+    cpu_offload_gb: Amount = option("Emulated tiers", "Weights in Grace memory, per GPU.", 0.0)
+    kv_offload_gb: Amount = option("Emulated tiers", "Grace memory for evicted KV, per GPU.", 0.0)
+    disk_offload_gb: Amount = option("Emulated tiers", "NVMe for evicted KV, per GPU.", 0.0)
+
     config: str | Path | None = option("Files", "These options as TOML or JSON; flags win.")
     save: str | Path | None = option("Files", "Write the result as JSON.")
     csv: str | Path | None = option("Files", "Write a row for each request.")

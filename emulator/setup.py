@@ -16,7 +16,7 @@ from topologies.chip import Chip
 from topologies.cluster import Cluster
 from topologies.errors import SuperchipError
 from topologies.profiles import load_chip
-from topologies.units import MS, ceil_div, format_bytes
+from topologies.units import GB, MS, ceil_div, format_bytes
 
 MAX_REPLICA_GPUS = 2048
 DEGREES = ("tp", "pp", "dp", "ep", "attention_dp")
@@ -43,7 +43,7 @@ def set_up(options: ServingOptions, model: Model, longest: int) -> Setup:
     """A plan that is chosen has room for a request of `longest` tokens."""
     chip, engine = load_chip(options.chip), engine_of(options)
     graph = model.graph(options.weights, options.kv)
-    sizer = Sizer(graph, chip.gpu, engine, not options.no_prefix_caching)
+    sizer = Sizer(graph, chip, engine, not options.no_prefix_caching, options.cpu_offload_gb)
     max_model_len = options.max_model_len or model.config.max_length
     planner = _Planner(options, model, chip, sizer, min(longest, max_model_len))
 
@@ -66,8 +66,11 @@ def set_up(options: ServingOptions, model: Model, longest: int) -> Setup:
         resolved |= {prefix + name: getattr(pool.program.plan, name) for name in DEGREES}
         resolved[f"{prefix}micro_batches"] = pool.micro_batches
 
+    cluster = Cluster(chip, plan.gpus + taken)
+    fullest = [pool[1] for pool in (decode, prefill) if pool]
+    _check_tiers(options, cluster, max(footprint.offloaded for footprint in fullest))
     cost = CostModel(
-        Cluster(chip, options.gpus or chip.gpus),
+        cluster,
         engine.step_overhead_ms * MS,
         options.mode,
         options.compute_scale,
@@ -77,7 +80,7 @@ def set_up(options: ServingOptions, model: Model, longest: int) -> Setup:
     deployment = Deployment(
         cost, engine, pools[""], pools.get("prefill_"), options.router, max_model_len
     )
-    return Setup(model, deployment, [pool[1] for pool in (decode, prefill) if pool], resolved)
+    return Setup(model, deployment, fullest, resolved)
 
 
 @dataclass(frozen=True)
@@ -114,7 +117,10 @@ class _Planner:
             if cache.blocks > sized.cache.blocks:
                 room = sized.cache.blocks * cache.block_size
                 log.warning("--kv-cache-tokens exceeds the %s that HBM has room for.", f"{room:,}")
-        return Pool(program, cache, micro_batches), sized.fullest
+        block_bytes = cache.bytes.per_token * cache.block_size
+        sizes = {"host": options.kv_offload_gb, "disk": options.disk_offload_gb}
+        tiers = tuple((name, int(gb * GB // block_bytes)) for name, gb in sizes.items() if gb)
+        return Pool(program, replace(cache, tiers=tiers), micro_batches), sized.fullest
 
     def _replica(self, prefix: str) -> Sized:
         tp, pp, _, ep, attention_dp = (getattr(self.options, prefix + name) for name in DEGREES)
@@ -136,13 +142,23 @@ class _Planner:
 
     def _refuse(self, sized: Sized, prefix: str) -> NoReturn:
         sizer, fullest, dashed = self.sizer, sized.fullest, prefix.replace("_", "-")
-        way_out = "No plan fits: raise --gpu-memory-utilization, or lower --max-num-batched-tokens."
+        ways, plan = [], sized.program.plan
+        gigabytes = sizer.least_offload(plan, self.longest)
+        sharers = Cluster(
+            self.chip, self.options.gpus or plan.gpus * (self.options.dp or 1)
+        ).host_sharers
+        if (
+            gigabytes
+            and (gigabytes + self.options.kv_offload_gb) * sharers <= self.chip.host.memory_gb
+        ):
+            ways.append(f"--cpu-offload-gb {gigabytes:g}")
         if fitting := sizer.smallest(self.longest):
-            plan = fitting.program.plan
-            more = plan.gpus > (self.options.gpus or self.chip.gpus)
-            way_out = (
-                f"This would fit: {f'--gpus {plan.gpus} ' if more else ''}{plan.flags(dashed)}"
-            )
+            other = fitting.program.plan
+            more = other.gpus > (self.options.gpus or self.chip.gpus)
+            ways.append(f"{f'--gpus {other.gpus} ' if more else ''}{other.flags(dashed)}")
+        way_out = "No plan fits: raise --gpu-memory-utilization, or lower --max-num-batched-tokens."
+        if ways:
+            way_out = f"This would fit: {', or '.join(ways)}"
         raise SuperchipError(
             f"{self.model.name} does not fit {self.chip.name} at "
             f"{sized.program.plan.flags(dashed)}. The fullest GPU needs "
@@ -163,3 +179,28 @@ def _check_size(options: ServingOptions, chip: Chip, plan: Plan, prefill: Plan |
         f"{flags} takes {needed} GPUs, and {have}. Give --gpus {needed}, which joins "
         f"{ceil_div(needed, chip.gpus)} of them over the network, or a smaller plan."
     )
+
+
+def _check_tiers(options: ServingOptions, cluster: Cluster, offloaded: int) -> None:
+    chip = cluster.chip
+    for flags, each, sharers, capacity, what in (
+        (
+            "--cpu-offload-gb and --kv-offload-gb",
+            offloaded / GB + options.kv_offload_gb,
+            cluster.host_sharers,
+            chip.host.memory_gb,
+            f"{chip.host.name} host's memory",
+        ),
+        (
+            "--disk-offload-gb",
+            options.disk_offload_gb,
+            cluster.tray_sharers,
+            chip.tray.nvme_gb,
+            "NVMe",
+        ),
+    ):
+        if each * sharers > capacity:
+            raise SuperchipError(
+                f"{flags}: {each:g} GB for each of {sharers} GPUs exceeds the {capacity:g} GB of "
+                f"their {what}. Use at most {capacity / sharers:g} GB for a GPU."
+            )

@@ -1,15 +1,18 @@
 """Whether a plan fits a GPU's memory, and the smallest that does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from math import ceil
 
 from emulator.serving.cache import CacheShape
 from emulator.serving.engines import Engine
 from parallelism.footprint import Footprint, weigh, weight_bytes
+from parallelism.offload import offload
 from parallelism.plan import Legality, Plan
 from parallelism.sharding import Program, shard
 from runtime.graph.graph import Graph
-from topologies.chip import Gpu
+from topologies.chip import Chip
+from topologies.units import GB
 
 REPLICA_SIZES = (*range(1, 33), *range(40, 513, 8))
 """The numbers of GPUs that the search for a plan tries."""
@@ -30,19 +33,22 @@ class Sized:
 @dataclass(frozen=True)
 class Sizer:
     graph: Graph
-    gpu: Gpu
+    chip: Chip
     engine: Engine
     prefix_caching: bool = True
+    offload_gb: float = 0.0
 
     @property
     def usable_bytes(self) -> int:
-        return int(self.gpu.hbm_bytes * self.engine.gpu_memory_utilization)
+        return int(self.chip.gpu.hbm_bytes * self.engine.gpu_memory_utilization)
 
     def size(self, plan: Plan) -> Sized:
         """The cache gets what is left, which may be less than nothing."""
-        program, engine = shard(self.graph, plan), self.engine
+        program, engine = offload(shard(self.graph, plan), self.offload_gb * GB), self.engine
         tokens = engine.max_num_batched_tokens
-        stages = weigh(program, tokens, min(engine.max_num_seqs, tokens))
+        stages = weigh(
+            program, tokens, min(engine.max_num_seqs, tokens), coherent=self.chip.host_link.coherent
+        )
 
         def capacity(stage: Footprint) -> float:
             return (self.usable_bytes - stage.occupied) / max(stage.cache.per_token, 1e-3)
@@ -61,12 +67,24 @@ class Sizer:
         plans = (
             plan
             for gpus in REPLICA_SIZES
-            if total / gpus < self.usable_bytes
+            if total / gpus < self.usable_bytes + self.offload_gb * GB
             for plan in legality.layouts(gpus)
             if plan.ep == legality.ep_sizes(plan.stage_gpus)[-1]
         )
         sized = map(self.size, islice(plans, MOST_TRIES))
         return next((candidate for candidate in sized if candidate.holds(length)), None)
+
+    def least_offload(self, plan: Plan, length: int) -> float | None:
+        """The `--cpu-offload-gb`, in tenths, that makes room for a request of that length."""
+        gigabytes = 0.0
+        while not (sized := replace(self, offload_gb=gigabytes).size(plan)).holds(length):
+            fullest, cache = sized.fullest, sized.cache
+            if fullest.offloaded < gigabytes * GB - 1:
+                return None  # Nothing more can go.
+            needed = cache.blocks_for(length) * cache.block_size * cache.bytes.per_token
+            short = fullest.occupied + needed - self.usable_bytes
+            gigabytes = round(gigabytes + max(ceil(short / GB * 10), 1) / 10, 1)
+        return gigabytes
 
 
 def _per_token(stage: Footprint) -> float:

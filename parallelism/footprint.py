@@ -7,6 +7,7 @@ from runtime.graph.attention import Attention, Stateful
 from runtime.graph.collectives import Dispatch
 from runtime.graph.experts import Experts, hit_chances
 from runtime.graph.graph import Block, Graph
+from runtime.graph.ops import Op
 from runtime.graph.tensors import Value
 from runtime.graph.work import Measure
 from topologies.units import MIB
@@ -39,6 +40,8 @@ class Footprint:
     """The fullest rank of a stage."""
 
     weights: int
+    """In HBM."""
+    offloaded: int
     activations: int
     reserve: int
     cache: CacheBytes
@@ -48,18 +51,23 @@ class Footprint:
         return self.weights + self.activations + self.reserve
 
 
-def weigh(program: Program, max_tokens: int, max_outputs: int) -> list[Footprint]:
-    """Each stage's footprint, with room for a step of that size in each attention group."""
+def weigh(
+    program: Program, max_tokens: int, max_outputs: int, *, coherent: bool = True
+) -> list[Footprint]:
+    """Each stage's footprint, with room for a step of that size in each attention group.
+
+    Without a coherent link, an op's offloaded weights need room in HBM while it runs.
+    """
     reserve = RUNTIME_BYTES + (NCCL_BYTES if program.plan.replica_gpus > 1 else 0)
-    return [
-        Footprint(
-            weight_bytes(stage, 0),  # Rank 0 takes the longer part of every uneven split.
-            max(_peak(block, program, max_tokens, max_outputs) for block in stage.blocks),
-            reserve,
-            cache,
-        )
-        for stage, cache in zip(program.stages, cache_bytes(program.stages), strict=True)
-    ]
+    footprints = []
+    for stage, cache in zip(program.stages, cache_bytes(program.stages), strict=True):
+        offloaded = round(sum(op.offloaded_bytes * layers for op, layers in stage.ops(Op)))
+        staging = 0 if coherent else round(max(op.offloaded_bytes for op, _ in stage.ops(Op)))
+        peak = max(_peak(block, program, max_tokens, max_outputs) for block in stage.blocks)
+        # Rank 0 takes the longer part of every uneven split.
+        in_hbm = weight_bytes(stage, 0) - offloaded
+        footprints.append(Footprint(in_hbm, offloaded, peak + staging, reserve, cache))
+    return footprints
 
 
 def weight_bytes(stage: Graph, rank: int) -> int:

@@ -78,13 +78,23 @@ class Memory(Record):
 
     hbm_bytes: int
     weights_bytes: int
-    offloaded_weights_bytes: int = 0
+    offloaded_weights_bytes: int
     activations_bytes: int
     reserve_bytes: int
     """The runtime's, the share that may not be used, and what the cache leaves over."""
     kv_cache_bytes: int
     kv_bytes_per_token: int
     kv_capacity_tokens: int
+
+
+class KvTier(Record):
+    """A tier below HBM that keeps evicted KV blocks."""
+
+    tier: str
+    capacity_tokens: int
+    """This and the peak are for one attention group."""
+    peak_tokens: int
+    restored_tokens: int
 
 
 class GpuStats(Record):
@@ -141,6 +151,7 @@ class Stats(Record):
     nvlink_stats: LinkStats
     nvlink_c2c_stats: LinkStats
     network_stats: LinkStats
+    nvme_stats: LinkStats
     collective_payload_bytes: dict[str, int]
     replica_stats: list[ReplicaStats]
     total_injected_delay_ms: float
@@ -182,6 +193,7 @@ class SimulationResult(Document):
     failures: list[Failure]
     memory: Memory
     prefill_memory: Memory | None = None
+    kv_tiers: list[KvTier]
     step_time: list[StepTime]
     bottleneck: str | None
     stats: Stats

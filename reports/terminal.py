@@ -129,6 +129,18 @@ def _findings(result: SimulationResult) -> Iterable[tuple[str, str]]:
         f"{memory.kv_capacity_tokens:,} tokens at {format_bytes(memory.kv_bytes_per_token)} a GPU; "
         f"{metrics.prefix_hit_rate or 0:.1%} prefix hits, {metrics.preemptions:,} preemptions",
     )
+    if memory.offloaded_weights_bytes:
+        host = result.hardware.host.name
+        yield (
+            "Offload",
+            f"{format_bytes(memory.offloaded_weights_bytes)} of weights in {host} memory",
+        )
+    for tier in result.kv_tiers:
+        yield (
+            f"KV on {tier.tier}",
+            f"{tier.peak_tokens:,} of {tier.capacity_tokens:,} tokens used; "
+            f"{tier.restored_tokens:,} brought back",
+        )
     for step in result.step_time:
         shares = {name: ms / step.mean_ms for name, ms in step.by_category_ms.items()}
         listed = ", ".join(

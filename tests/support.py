@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -72,3 +73,10 @@ def same(actual, expected):
 
 def tokens_of(result):
     return [output.token_ids for output in result.outputs]
+
+
+def write_trace(path, rows):
+    """Rows of milliseconds, tokens in, tokens out and, optionally, prefix ids."""
+    names = ("timestamp", "input_length", "output_length", "hash_ids")
+    path.write_text("".join(json.dumps(dict(zip(names, row, strict=False))) + "\n" for row in rows))
+    return path

@@ -11,6 +11,7 @@ MAX_GPUS = 100_000
 
 Figure = Annotated[float, Field(ge=1e-6, le=1e12)]
 Latency = Annotated[float, Field(ge=0, le=1e9)]
+Share = Annotated[float, Field(ge=1e-6, le=1)]
 GpuCount = Annotated[int, Field(gt=0, le=MAX_GPUS)]
 
 
@@ -69,6 +70,10 @@ class HostLink(Link):
     name: str
     gpus: GpuCount
     coherent: bool
+    """A GPU reads the host's memory in place, with no copy into HBM first."""
+    to_gpu_efficiency: Share
+    to_host_efficiency: Share
+    """The shares of the nominal rate that large copies reach."""
 
 
 class Tray(Part):

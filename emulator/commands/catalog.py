@@ -33,7 +33,7 @@ def models(model: str | Path | None = None, *, chip: str | Path = "gh200") -> Mo
 def _summary(names: list[str], chip: Chip) -> ModelSummary:
     model = find_model(names[0])
     graph = model.graph()
-    smallest = Sizer(graph, chip.gpu, ENGINES["vllm"]).smallest(REQUEST_TOKENS)
+    smallest = Sizer(graph, chip, ENGINES["vllm"]).smallest(REQUEST_TOKENS)
     return ModelSummary(
         name=model.name,
         also=names[1:],

@@ -18,6 +18,11 @@ class ExpertsTerm(KernelTerm, RoutedTerm):
         return self.cost.kernel(self.work, *expected_busiest(self.op, units))
 
     def routed(self, routes: Routes) -> tuple[float, Traffic | None]:
+        seconds = self.cost.kernel(self.work, *self.loads(routes)).seconds
+        return float(seconds.max(axis=1).sum()), None
+
+    def loads(self, routes: Routes) -> tuple[Array, Array]:
+        """Rows and woken experts, each [layer, group of ranks that hold the same experts]."""
         experts, layers = self.op.experts, len(self.layers)
         numbered = routes.experts + experts.count * np.arange(layers)[:, None]
         counts = np.bincount(numbered.ravel(), minlength=layers * experts.count).reshape(layers, -1)
@@ -25,7 +30,12 @@ class ExpertsTerm(KernelTerm, RoutedTerm):
         rows, woken = (
             np.add.reduceat(c, starts, axis=1, dtype=float) for c in (counts, counts > 0)
         )
-        return float(self.cost.kernel(self.work, rows, woken).seconds.max(axis=1).sum()), None
+        return rows, woken
+
+
+def expected_woken(op: Experts, tokens: Array) -> Array:
+    """In the whole layer."""
+    return op.experts.count * (1 - (1 - op.top_k / op.experts.count) ** tokens)
 
 
 def expected_busiest(op: Experts, tokens: Array) -> tuple[Array, Array]:
@@ -37,9 +47,7 @@ def expected_busiest(op: Experts, tokens: Array) -> tuple[Array, Array]:
     rows = _largest(
         tokens * top_k * share, tokens * top_k * (count - top_k) * spread, share, ranks
     ).clip(np.minimum(tokens, 1), tokens * min(top_k, held))
-    awake = count * (1 - (1 - top_k / count) ** tokens)
-    # The rank with the most rows is seldom also the one that wakes most: the slower sets the pace,
-    # and the smooth maximum mostly sees one of the two.
+    awake = expected_woken(op, tokens)
     woken = _largest(awake * share, awake * (count - awake) * spread, awake / count, ranks)
     return rows, woken.clip(np.minimum(tokens, 1), np.minimum(rows, held))
 

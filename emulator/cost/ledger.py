@@ -95,6 +95,8 @@ class Ledger:
             account.seconds, account.payload, account.wire = real.seconds, real.payload, real.wire
         elif term.traffic:
             account.carry(term.traffic, float(self._sums[term.traffic.per]) * len(term.layers))
+            if streamed := float(runs @ term.streamed(units)):
+                account.wire["host"] += streamed
         return account
 
     def _flush(self) -> None:

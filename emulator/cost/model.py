@@ -65,6 +65,24 @@ class CostModel:
         """What one GPU's port delivers in one direction."""
         return self.cluster.link(link).bandwidth * self.efficiency.link / self.link_scale
 
+    def host_port(self, *, to_gpu: bool) -> float:
+        link = self.cluster.chip.host_link
+        share = link.to_gpu_efficiency if to_gpu else link.to_host_efficiency
+        return self.cluster.link("host").bandwidth * share / self.link_scale
+
+    @property
+    def host_memory(self) -> float:
+        return self.cluster.chip.host.memory_gb_per_s * GB / self.link_scale
+
+    @property
+    def disk(self) -> float:
+        return self.cluster.chip.tray.nvme_gb_per_s * GB / self.link_scale
+
+    @property
+    def weight_stream(self) -> float:
+        """The rate at which a GPU reads offloaded weights, while its host's other GPUs do too."""
+        return min(self.host_port(to_gpu=True), self.host_memory / self.cluster.host_sharers)
+
     def delays(self, *, link: bool) -> bool:
         """Whether time on a link, or time off it, moves the clock in this mode."""
         return self.mode == "timed" or (self.mode == "hybrid" and not link)

@@ -1,6 +1,7 @@
 """From a program to its terms, and from the terms to a price that is cheap to evaluate."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from emulator.cost.experts import ExpertsTerm
 from emulator.cost.links import STAGE_WIDE, collective_terms
 from emulator.cost.model import CostModel
+from emulator.cost.offload import OffloadedExpertsTerm, OffloadTerm
 from emulator.cost.terms import AffineTerm, KernelTerm, RoutedTerm, Term, Traffic
 from parallelism.placement import Placement
 from parallelism.sharding import Program
@@ -15,7 +17,8 @@ from runtime.graph.collectives import Collective
 from runtime.graph.experts import Experts
 from runtime.graph.graph import OUTSIDE
 from runtime.graph.ops import Embed, Op
-from runtime.graph.work import Measure
+from runtime.graph.work import Measure, Work
+from topologies.cluster import LinkKind
 
 Load = tuple[int, int, int, int, int, float, float, float, float, float, int]
 """A step's measures, in the order of `Measure`."""
@@ -131,17 +134,34 @@ def _terms(
     if isinstance(op, Embed):  # A step begins on the host.
         overhead = cost.step_overhead * cost.compute_scale
         terms.append(AffineTerm(op, (OUTSIDE,), "overhead", Measure.TOKENS, overhead))
+    plan = placement.plan
     for work in op.work():
-        head = (op, layers, work.category, work.per)
         if work.category == "host":
-            plan = placement.plan
-            traffic = Traffic(
-                STAGE_WIDE[work.per], 0, {"host": work.bytes * plan.tp}, plan.stage_gpus
-            )
+            wire: dict[LinkKind, float] = {"host": work.bytes * plan.tp}
+            traffic = Traffic(STAGE_WIDE[work.per], 0, wire, plan.stage_gpus)
             seconds = cost.latency("host"), work.bytes / cost.bandwidth("host")
-            terms.append(AffineTerm(*head, *seconds, link="host", traffic=traffic))
-        elif isinstance(op, Experts):
-            terms.append(ExpertsTerm(op, *head[1:], cost, work, launches=work.launches))
+            terms.append(
+                AffineTerm(op, layers, "host", work.per, *seconds, link="host", traffic=traffic)
+            )
         else:
-            terms.append(KernelTerm(*head, cost, work, launches=work.launches))
+            terms += _kernel_terms(op, layers, work, cost, plan.stage_gpus)
     return terms
+
+
+def _kernel_terms(
+    op: Op, layers: tuple[int, ...], work: Work, cost: CostModel, ranks: int
+) -> list[Term]:
+    offloaded = op.offloaded_bytes / (op.experts.most if isinstance(op, Experts) else 1)
+    if cost.cluster.chip.host_link.coherent:
+        work = replace(work, weight_bytes=work.weight_bytes - offloaded)
+    fields = (layers, work.category, work.per, cost, work)
+    read = (op, layers, "offload", work.per, cost, offloaded, ranks)
+    traffic = Traffic(Measure.STAGE_TOKENS, transfers=ranks)
+    terms: list[Term]
+    if isinstance(op, Experts):
+        kernel = ExpertsTerm(op, *fields, launches=work.launches)
+        terms = [OffloadedExpertsTerm(*read, kernel, link="host", traffic=traffic), kernel]
+    else:
+        terms = [OffloadTerm(*read, link="host", traffic=traffic)]
+        terms.append(KernelTerm(op, *fields, launches=work.launches))
+    return terms if offloaded else terms[1:]

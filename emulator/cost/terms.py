@@ -52,6 +52,10 @@ class Term(ABC):
     def parts(self, units: Array) -> Parts:
         """For one layer, with the routing that is to be expected."""
 
+    def streamed(self, units: Array) -> Array:
+        """Bytes of weights that all ranks read from their hosts, for one layer."""
+        return np.zeros_like(units)
+
 
 class RoutedTerm(Term):
     """A term whose price depends on the experts that are chosen."""

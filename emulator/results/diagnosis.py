@@ -34,12 +34,11 @@ def bottleneck(service: Service, books: list[Books], metrics: Metrics) -> str | 
             f"KV cache capacity: requests were preempted {metrics.preemptions:,} times, and "
             "computed again."
         )
-    sent = service.transfers
-    if sent.seconds / len(service.requests) / MS > (metrics.mean_e2el_ms or 0) / 3:
-        link = _LINKS[max(sent.use, key=lambda kind: sent.use[kind].seconds)]
-        return (
-            f"KV transfers between the pools, over {link}, take over a third of a request's time."
-        )
+    sent, host_link = service.transfers, service.deployment.cost.cluster.chip.host_link.name
+    if sent.awaited / len(service.requests) / MS > (metrics.mean_e2el_ms or 0) / 3:
+        links = _LINKS | {"host": host_link, "disk": "NVMe"}
+        link = links[max(sent.use, key=lambda kind: sent.use[kind].seconds)]
+        return f"KV cache transfers over {link} take over a third of a request's time."
 
     pool = _limiting_pool(service, books)
     causes: defaultdict[tuple[str, str], float] = defaultdict(float)
@@ -51,7 +50,8 @@ def bottleneck(service: Service, books: list[Books], metrics: Metrics) -> str | 
             causes[key] += seconds
     cause = max(causes, key=causes.__getitem__)
     step = "a step" if pool == "aggregated" else f"a step in the {pool} pool"
-    return f"{_describe(*cause)} takes {causes[cause] / sum(causes.values()):.0%} of {step}."
+    share = causes[cause] / sum(causes.values())
+    return f"{_describe(*cause, host_link)} takes {share:.0%} of {step}."
 
 
 def _limiting_pool(service: Service, books: list[Books]) -> PoolName:
@@ -66,7 +66,7 @@ def _limiting_pool(service: Service, books: list[Books]) -> PoolName:
     )
 
 
-def _describe(category: str, limit: str) -> str:
+def _describe(category: str, limit: str, host_link: str) -> str:
     if category in _LINKS:
         return f"Communication over {_LINKS[category]}"
     if limit == "compute":
@@ -76,5 +76,6 @@ def _describe(category: str, limit: str) -> str:
     return {
         "launch": "Kernel launches: the fixed cost of each small kernel",
         "overhead": "The engine's host code",
+        "offload": f"{host_link} bandwidth: reading offloaded weights",
         "host": "Copying tokens to and from the host",
     }[category]

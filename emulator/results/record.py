@@ -13,7 +13,7 @@ from emulator.serving.service import Pool, Service
 from emulator.setup import Setup
 from emulator.workloads.workload import Workload
 from parallelism.footprint import Footprint
-from reports.records import Failure, Memory, PlanRecord, PoolPlan, SimulationResult
+from reports.records import Failure, KvTier, Memory, PlanRecord, PoolPlan, SimulationResult
 
 Result = TypeVar("Result", bound=SimulationResult)
 
@@ -53,6 +53,7 @@ def build_result(
         failures=[Failure(reason=reason, requests=count) for reason, count in failures.items()],
         memory=_memory(deployment.decode, setup.fullest[0], chip.gpu.hbm_bytes),
         prefill_memory=_memory(pools[1], setup.fullest[1], chip.gpu.hbm_bytes) if prefill else None,
+        kv_tiers=_kv_tiers(service),
         step_time=step_times(books),
         bottleneck=bottleneck(service, books, metrics),
         stats=statistics(service, books, host, wall_seconds),
@@ -74,9 +75,24 @@ def _memory(pool: Pool, fullest: Footprint, hbm_bytes: int) -> Memory:
     return Memory(
         hbm_bytes=hbm_bytes,
         weights_bytes=fullest.weights,
+        offloaded_weights_bytes=fullest.offloaded,
         activations_bytes=fullest.activations,
         reserve_bytes=max(left, fullest.reserve),
         kv_cache_bytes=cache_bytes,
         kv_bytes_per_token=round(fullest.cache.per_token),
         kv_capacity_tokens=tokens,
     )
+
+
+def _kv_tiers(service: Service) -> list[KvTier]:
+    size = service.deployment.engine.block_size
+    tiers = (group.cache.tiers for replica in service.replicas for group in replica.groups)
+    return [
+        KvTier(
+            tier=alike[0].name,
+            capacity_tokens=max(tier.capacity for tier in alike) * size,
+            peak_tokens=max(tier.peak for tier in alike) * size,
+            restored_tokens=sum(tier.restored for tier in alike) * size,
+        )
+        for alike in zip(*tiers, strict=True)
+    ]

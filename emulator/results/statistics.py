@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from emulator.cost.ledger import Account
+from emulator.serving.fabric import LinkUse
 from emulator.serving.replica import Replica
 from emulator.serving.service import Service
-from emulator.serving.transfers import LinkUse
 from reports.records import GpuStats, LinkStats, ReplicaStats, Stats, StoreStats
 from runtime.graph.collectives import Collective
 from topologies.cluster import LinkKind
@@ -63,8 +63,9 @@ def statistics(service: Service, books: list[Books], host: HostUse, wall_seconds
 
     # The host does a collective in one go, so its time is split as the bytes are.
     exchanged = links["nvlink"].bytes + links["network"].bytes
-    host_seconds = {
-        kind: host.collective_seconds * links[kind].bytes / (exchanged or 1) for kind in links
+    host_seconds: dict[LinkKind, float] = {
+        kind: host.collective_seconds * links[kind].bytes / (exchanged or 1)
+        for kind in ("nvlink", "network")
     }
     host_seconds["host"] = host.copy_seconds
 
@@ -73,18 +74,18 @@ def statistics(service: Service, books: list[Books], host: HostUse, wall_seconds
             total_bytes_transferred=round(links[kind].bytes),
             transfer_count=links[kind].transfers,
             simulated_time_ms=links[kind].seconds / MS,
-            actual_time_ms=host_seconds[kind] / MS,
+            actual_time_ms=host_seconds.get(kind, 0.0) / MS,
         )
 
     replicas = [_replica_stats(book) for book in books]
     delay_ms = sum(sum(replica.stage_busy_ms) for replica in replicas)
-    if service.deployment.cost.delays(link=True):
-        delay_ms += service.transfers.seconds / MS
+    delay_ms += service.transfers.awaited / MS
     return Stats(
         gpu_stats=[stats for book in books for stats in _gpu_stats(book, host.store)],
         nvlink_stats=link_stats("nvlink"),
         nvlink_c2c_stats=link_stats("host"),
         network_stats=link_stats("network"),
+        nvme_stats=link_stats("disk"),
         collective_payload_bytes={kind: round(size) for kind, size in payloads.items()},
         replica_stats=replicas,
         total_injected_delay_ms=delay_ms,

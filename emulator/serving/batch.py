@@ -1,5 +1,6 @@
 """Continuous batching: who is in the next step of a micro-batch, and what that step measures."""
 
+from functools import partial
 from heapq import heapify, heappop, heappush
 from math import inf
 from typing import TYPE_CHECKING
@@ -137,7 +138,9 @@ class MicroBatch:
         budget = self._budget - cohort.count
         prefill = outputs = pairs = near_pairs = prefix = 0
         while prefill < budget:
-            request = cohort.prefilling or (self._admit(cohort) if waiting else None)
+            request = cohort.prefilling
+            if request is None and (waiting or cohort.loaded):
+                request = cohort.loaded.popleft() if cohort.loaded else self._admit(cohort)
             if request is None:
                 del self.ready[cohort]
                 break
@@ -199,12 +202,15 @@ class MicroBatch:
             cohort.seats += 1
             if cache.promised > cache.capacity:
                 group.recheck_room()
+            swapper = group.swapper
+            loading = swapper and swapper.admitted(request, partial(cohort.resume, request))
             if request.source:
                 self.replica.fetch(cohort, request)
                 continue
             if not request.preemptions:
                 request.cached = request.computed
-            return request
+            if not loading:
+                return request
         return None
 
     def _prefilled(self, cohort: Cohort, request: Request, now: float) -> None:

@@ -1,12 +1,12 @@
 """The paged KV cache of one attention group, as counts of blocks."""
 
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import ceil
 
 from emulator.serving.prefixes import Edge
 from emulator.serving.request import Request
+from emulator.serving.tiers import BlockQueue, Tier, demote
 from parallelism.footprint import CacheBytes
 
 
@@ -16,6 +16,8 @@ class CacheShape:
     block_size: int
     bytes: CacheBytes
     prefix_caching: bool
+    tiers: tuple[tuple[str, int], ...] = ()
+    """Below HBM, each with its capacity in blocks."""
 
     def state_blocks(self, length: int) -> int:
         """What windows and recurrent state take from the same pool, for a request this long."""
@@ -46,9 +48,10 @@ class KvCache:
         self._users: dict[Edge, int] = {}
         self._filled: dict[Edge, int] = {}
         """How many of an edge's blocks hold its keys and values."""
-        self._queue: OrderedDict[object, int] = OrderedDict()
-        """Runs of free blocks: an edge's, or nobody's."""
-        self._queued = 0
+        self.tiers = [Tier(*tier) for tier in shape.tiers]
+        self._queue = BlockQueue()
+        self._blank = shape.blocks
+        """Blocks at the head that have never been used."""
         self._tail = shape.blocks
         """Nobody's blocks, behind the queue."""
 
@@ -67,7 +70,7 @@ class KvCache:
             if used + blocks > self.capacity:
                 return False
             if request.path:
-                self._evict(used)
+                self.evict(used)
                 # The last token is always computed: its logits are needed.
                 request.computed = min(self._join(request), (length - 1) // size) * size
         self.held += blocks
@@ -80,12 +83,27 @@ class KvCache:
         done = request.computed // self.block_size
         for edge in request.path:
             self._filled[edge] = max(self._filled[edge], min(done - edge.start, edge.blocks))
+            for tier in self.tiers:
+                tier.remove(edge)
+
+    def below(self, request: Request) -> Iterator[tuple[Tier, int, int]]:
+        """The runs in lower tiers that would lengthen a hit: where, how many blocks, and up to
+        which block the request would then be cached."""
+        reach = 0
+        for edge in request.path:
+            if reach < edge.start:
+                return
+            reach += self._filled[edge]
+            for tier in self.tiers:
+                if blocks := tier.runs.get(edge, 0):
+                    reach += blocks
+                    yield tier, blocks, reach
 
     def keep_for_resuming(self, request: Request) -> None:
         """Name a preempted request's own full blocks, so that it can hit them if they last."""
         start = sum(edge.blocks for edge in request.path)
         blocks = request.computed // self.block_size - start
-        if self.shape.prefix_caching and blocks > 0:
+        if (self.shape.prefix_caching or self.tiers) and blocks > 0:
             edge = Edge(start, blocks)
             request.path += (edge,)
             request.fixed_blocks -= blocks
@@ -103,34 +121,31 @@ class KvCache:
                 del self._users[edge]
                 self.held -= edge.blocks
                 self._tail += edge.blocks - self._filled[edge]
-                if self._tail:
-                    self._queue[object()] = self._tail
-                self._queue[edge] = self._filled[edge]
-                self._queued += self._tail + self._filled[edge]
+                self._queue.push(object(), self._tail)
+                self._queue.push(edge, self._filled[edge])
                 self._tail = 0
+
+    def evict(self, used: int) -> None:
+        """Move the queue's head past all that has been allocated."""
+        taken = self._queue.blocks + self._tail - (self.capacity - used)
+        from_tail = max(taken - self._queue.blocks, 0)
+        self._tail -= from_tail
+        for owner, blocks in (*self._queue.take(taken), (object(), from_tail)):
+            if isinstance(owner, Edge):
+                self._filled[owner] -= blocks
+                demote(self.tiers, owner, blocks)
+            elif self.shape.prefix_caching:  # An engine cannot know that these will not be hit.
+                blank = min(blocks, self._blank)
+                self._blank -= blank
+                demote(self.tiers, owner, blocks - blank)
 
     def _join(self, request: Request) -> int:
         """Become a user of each edge on the path. Returns the blocks that are hits."""
         hits = 0
         for edge in request.path:
             self._users[edge] = self._users.get(edge, 0) + 1
-            self._queued -= self._queue.pop(edge, 0)
+            self._queue.remove(edge)
             filled = self._filled.setdefault(edge, 0)
             hits += filled if hits == edge.start else 0
             request.fixed_blocks -= edge.blocks
         return hits
-
-    def _evict(self, used: int) -> None:
-        """Move the queue's head past all that has been allocated. An edge loses its end first."""
-        taken = self._queued + self._tail - (self.capacity - used)
-        while taken and self._queue:
-            owner, blocks = next(iter(self._queue.items()))
-            lost = min(taken, blocks)
-            taken -= lost
-            self._queued -= lost
-            self._queue[owner] -= lost
-            if isinstance(owner, Edge):
-                self._filled[owner] -= lost
-            if lost == blocks:
-                del self._queue[owner]
-        self._tail -= taken

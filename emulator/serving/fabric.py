@@ -7,6 +7,9 @@ from functools import partial
 
 import simpy
 
+from emulator.cost.model import CostModel
+from topologies.cluster import LinkKind
+
 
 @dataclass(eq=False, slots=True)
 class Flow:
@@ -55,3 +58,63 @@ class Fabric:
                 flow.since, flow.duration = now, duration
                 flow.alarm = self._env.timeout(flow.left * duration)
                 flow.alarm.callbacks.append(partial(self._end, flow))
+
+
+@dataclass
+class LinkUse:
+    bytes: float = 0.0
+    transfers: int = 0
+    seconds: float = 0.0
+
+
+class Transfers:
+    """The transfers that run beside the steps, as the timing mode has them, and their totals."""
+
+    def __init__(self, env: simpy.Environment, cost: CostModel) -> None:
+        self.cost = cost
+        self.delays = cost.delays(link=True)
+        self.use: defaultdict[LinkKind, LinkUse] = defaultdict(LinkUse)
+        self.awaited = 0.0
+        """Seconds that requests spent waiting for them."""
+        self._env, self._fabric = env, Fabric(env)
+
+    def start(
+        self,
+        now: float,
+        latency: float,
+        demands: dict[Hashable, float],
+        carried: dict[LinkKind, float],
+        done: Callable[[float], None] | None,
+    ) -> None:
+        """`done` gets the time of arrival. A transfer counts from its start, with the time that it
+        would take alone, and with any more when it arrives."""
+        env, alone = self._env, latency + max(demands.values())
+        uses = [self.use[link] for link in carried]
+        for use, size in zip(uses, carried.values(), strict=True):
+            use.bytes += size
+            use.transfers += 1
+            use.seconds += alone
+
+        def arrive(_: object = None) -> None:
+            arrival = env.now if self.delays else now
+            if (crowding := arrival - now - alone) > 0:
+                for use in uses:
+                    use.seconds += crowding
+            if done:
+                self.awaited += arrival - now
+                done(arrival)
+
+        if now > env.now:  # The caller's own time is ahead of the clock.
+            env.timeout(now - env.now).callbacks.append(
+                lambda _: self._launch(latency, demands, arrive)
+            )
+        else:
+            self._launch(latency, demands, arrive)
+
+    def _launch(
+        self, latency: float, demands: dict[Hashable, float], arrive: Callable[..., None]
+    ) -> None:
+        if self.delays:
+            self._fabric.transfer(latency, demands, arrive)
+        else:
+            self._env.timeout(0).callbacks.append(arrive)

@@ -11,6 +11,7 @@ from emulator.serving.request import Request
 if TYPE_CHECKING:
     from emulator.serving.batch import MicroBatch
     from emulator.serving.replica import Replica
+    from emulator.serving.swapping import Swapper
 
 
 class Group:
@@ -21,6 +22,7 @@ class Group:
         self.index = index
         self.cohorts: list[Cohort] = []
         self.cache = KvCache(shape, lambda: sum(cohort.blocks() for cohort in self.cohorts))
+        self.swapper: Swapper | None = None
         self.waiting: deque[Request] = deque()
         self.running = 0
         self.in_flight = 0
@@ -61,6 +63,7 @@ class Cohort:
         "count",
         "decoding",
         "group",
+        "loaded",
         "near_base",
         "near_count",
         "phases",
@@ -74,6 +77,8 @@ class Cohort:
         self.group = group
         self.seats = 0
         self.prefilling: Request | None = None
+        self.loaded: deque[Request] = deque()
+        """Admitted, and their prefixes have come back from a lower tier."""
         self.decoding: dict[Request, None] = {}
         """Oldest first."""
         self.base = self.count = 0
@@ -89,6 +94,11 @@ class Cohort:
 
     def receive(self, request: Request) -> None:
         self.batch.fetched.append((self, request))
+
+    def resume(self, request: Request, now: float) -> None:
+        self.loaded.append(request)
+        self.batch.ready[self] = None
+        self.batch.replica.wake(now)
 
     def blocks(self) -> int:
         """That the decoding requests' tokens take."""

@@ -16,8 +16,10 @@ from emulator.serving.alarm import Alarm
 from emulator.serving.batch import MicroBatch
 from emulator.serving.cache import CacheShape
 from emulator.serving.engines import Engine
+from emulator.serving.fabric import Transfers
 from emulator.serving.group import Cohort, Group
 from emulator.serving.request import Request
+from emulator.serving.swapping import Swapper
 from parallelism.placement import Placement
 
 INSTANT = 1e-9
@@ -40,6 +42,7 @@ class Hooks:
     finished: Callable[[Request], None]
     fetch: Callable[[Cohort, Request], None]
     """Starts the transfer of a request's cache from the prefill pool."""
+    transfers: Transfers
     values: Values | None = None
     stepwise: bool = False
 
@@ -66,6 +69,7 @@ class Replica:
         self.batches = [MicroBatch(self, micro_batches) for _ in range(micro_batches)]
         for group in self.groups:
             group.cohorts += [batch.cohorts[group.index] for batch in self.batches]
+            group.swapper = Swapper(group, hooks.transfers) if cache.tiers else None
         self.ledger = Ledger(priced)
         self.gaps = bytearray()
         """Runs of gaps between tokens: the first, the growth, how many, for how many requests."""
@@ -98,6 +102,14 @@ class Replica:
 
     def note_gaps(self, first: float, growth: float, count: int, requests: int) -> None:
         self.gaps += _pack_gaps(first, growth, count, requests)
+
+    def prefill_seconds(self, start: int, stop: int) -> float:
+        """About what computing those tokens of a prompt adds to the steps that run anyway."""
+        price, tokens = self.priced.whole, stop - start
+        chunk = max(min(tokens, self.engine.max_num_batched_tokens), 1)
+        pairs, near_pairs = chunk * (start + stop) / 2, chunk * min((start + stop) / 2, self.window)
+        busy = price.seconds((chunk + 1, 1, chunk + 1, 1, chunk, 0, 0, pairs, near_pairs, start, 1))
+        return (busy - price.seconds((1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 1))) * tokens / chunk
 
     def _serve(self) -> Process:
         """With one micro-batch. While it only decodes, its step times form an arithmetic series,

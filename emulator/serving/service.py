@@ -11,11 +11,12 @@ from emulator.cost.model import CostModel
 from emulator.cost.pricing import PricedProgram
 from emulator.serving.cache import CacheShape
 from emulator.serving.engines import Engine
+from emulator.serving.fabric import Transfers
 from emulator.serving.group import Cohort, Group
+from emulator.serving.handoff import Handoff
 from emulator.serving.replica import Hooks, Process, Replica, Values
 from emulator.serving.request import Request
 from emulator.serving.router import ROUTERS
-from emulator.serving.transfers import KvTransfers
 from emulator.workloads.workload import Workload
 from parallelism.placement import place
 from parallelism.sharding import Program
@@ -95,15 +96,18 @@ class Service:
         self._all_ended = self._env.event()
         self._left = len(self.requests)
         self._unsent = self._servable()
-        self.transfers = KvTransfers(self._env, deployment.cost)
+        self.transfers = Transfers(self._env, deployment.cost)
+        self._handoff = Handoff(self.transfers)
 
         entrance = (deployment.prefill or deployment.decode).program.plan
         self._blind = deployment.router == "round-robin" or entrance.dp * entrance.attention_dp == 1
         """Whether routing is the same whatever the replicas do."""
-        self._coupled = bool(deployment.prefill) or (
+        self._coupled = bool(deployment.prefill or cache.tiers) or (
             entrance.dp > 1 if concurrency else not self._blind
         )
-        hooks = partial(Hooks, fetch=self._fetch, values=session, stepwise=stepwise)
+        hooks = partial(
+            Hooks, transfers=self.transfers, fetch=self._fetch, values=session, stepwise=stepwise
+        )
         self.decoders = self._start(deployment.decode, hooks(self._finished))
         self.prefillers = self._start(deployment.prefill, hooks(self._prefilled))
         self._route = ROUTERS[deployment.router](_groups(self.prefillers or self.decoders))
@@ -216,7 +220,7 @@ class Service:
                 source.replica.wake(now)
             target.replica.post(now, cohort.receive, request)
 
-        self.transfers.start(target.replica.now, source, target, request.prompt, arrived)
+        self._handoff.start(source, target, request.prompt, arrived)
 
     def _ended(self, now: float) -> None:
         self._count_ending()

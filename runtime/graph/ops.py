@@ -29,6 +29,10 @@ class Op:
         return tuple(find(tuple(getattr(self, field.name) for field in fields(self))))
 
     @property
+    def offloaded_bytes(self) -> float:
+        return sum(weight.bytes * weight.offloaded for weight in self.weights)
+
+    @property
     def partial(self) -> bool:
         """Whether each rank's output is only a term of the sum that is wanted."""
         return False

@@ -103,6 +103,8 @@ class Weight:
     role: Role = Role.MATRIX
     dtype: DType = BF16
     stored: tuple[Stored, ...] = ()
+    offloaded: float = 0.0
+    """The share of it that lies in the emulated host's memory."""
 
     def elements(self, rank: int) -> int:
         return prod(axis.size(rank) for axis in self.axes)

@@ -93,6 +93,8 @@ FEATURES = {
     "chunks": {"no_prefix_caching": False, "max_num_batched_tokens": 5, "pp": 2},
     "preemption": {"kv_cache_tokens": 56},
     "preemption with hits": {"kv_cache_tokens": 48, "no_prefix_caching": False},
+    "preemption to the host": {"kv_cache_tokens": 56, "kv_offload_gb": 1, "mode": "hybrid"},
+    "offloaded weights": {"cpu_offload_gb": 5e-6},
     "pools": {"tp": 4, "prefill_tp": 2, "prefill_pp": 2, "no_prefix_caching": False},
 }
 
@@ -179,9 +181,12 @@ def test_formats_change_time_and_memory_only(tiny, caplog):
 
 def test_a_model_that_does_not_fit_is_refused_before_weights_load(monkeypatch):
     monkeypatch.setattr(SeededWeights, "read", lambda *_: pytest.fail("weights were read"))
-    with pytest.raises(SuperchipError, match=r"141\.1 GB for weights.*would fit: --gpus 2 --tp 2$"):
+    with pytest.raises(
+        SuperchipError,
+        match=r"141\.1 GB for weights.*fit: --cpu-offload-gb [0-9.]+, or --gpus 2 --tp 2$",
+    ):
         run(LLAMA_70B, chip="gh200")
-    with pytest.raises(SuperchipError, match=r"would fit: --tp 4 --ep 4$"):
+    with pytest.raises(SuperchipError, match=r", or --tp 4 --ep 4$"):
         emulator.run(DEEPSEEK, tp=2, **RACK)
     with pytest.raises(SuperchipError, match="of RAM"):
         run(DEEPSEEK, ep=72)

@@ -18,7 +18,7 @@ from emulator.setup import set_up
 from emulator.workloads.workload import build_workload
 from parallelism.plan import Legality
 from runtime.models.catalog import find_model
-from tests.support import DEEPSEEK, LLAMA_70B, MOE
+from tests.support import DEEPSEEK, LLAMA_70B, MOE, write_trace
 from topologies.errors import SuperchipError
 
 SMALL = "meta-llama/Llama-3.1-8B"
@@ -31,13 +31,6 @@ def serve(model, stepwise=False, **given):
     service = Service(setup.deployment, workload, stepwise=stepwise)
     service.run()
     return service
-
-
-def write_trace(path, rows):
-    """Rows of milliseconds, tokens in, tokens out and, optionally, prefix ids."""
-    names = ("timestamp", "input_length", "output_length", "hash_ids")
-    path.write_text("".join(json.dumps(dict(zip(names, row, strict=False))) + "\n" for row in rows))
-    return path
 
 
 def conversations(seed, count=50):
@@ -73,6 +66,9 @@ LIMITS = st.fixed_dictionaries(
         "concurrency": st.integers(1, 30),
         "warmup_requests": st.integers(1, 10),
         "no_prefix_caching": st.booleans(),
+        "kv_offload_gb": st.sampled_from([0.05, 0.3]),
+        "disk_offload_gb": st.just(0.5),
+        "cpu_offload_gb": st.just(1),
     },
 )
 
@@ -99,6 +95,7 @@ def test_jumping_matches_stepping_and_nothing_is_lost(tmp_path_factory, deployme
     assert sum(group.served for replica in entrances for group in replica.groups) == len(served)
     for group in (group for replica in jumped.replicas for group in replica.groups):
         assert group.cache.used() == group.cache.promised == group.running == group.in_flight == 0
+        assert all(tier.peak <= tier.capacity for tier in group.cache.tiers)
 
     # The gaps between tokens add up to the requests' decoding time.
     gaps = Gaps(np.frombuffer(b"".join(r.gaps for r in jumped.decoders)).reshape(-1, 4))

@@ -2,26 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
-import simpy
 
-from emulator.cost.model import Array, CostModel
-from emulator.serving.fabric import Fabric
+from emulator.cost.model import Array
+from emulator.serving.fabric import Transfers
 from emulator.serving.group import Group
 from parallelism.resharding import Move, cache_moves
 from topologies.cluster import LinkKind
 
 Size = list[float]
 """Bytes for each token, for each token within the window, and for each request."""
-
-
-@dataclass
-class LinkUse:
-    bytes: float = 0.0
-    transfers: int = 0
-    seconds: float = 0.0
 
 
 @dataclass
@@ -36,42 +28,21 @@ class Route:
     window: int
 
 
-@dataclass
-class KvTransfers:
-    env: simpy.Environment
-    cost: CostModel
-    use: defaultdict[LinkKind, LinkUse] = field(default_factory=lambda: defaultdict(LinkUse))
-    seconds: float = 0.0
-    """Over all transfers, waiting for a share of a link included."""
-
-    def __post_init__(self) -> None:
-        self._fabric = Fabric(self.env)
+class Handoff:
+    def __init__(self, transfers: Transfers) -> None:
+        self._transfers, self.cost = transfers, transfers.cost
         self._routes: dict[tuple[Group, Group], Route] = {}
-        self._delays = self.cost.delays(link=True)
         self._moves: dict[Move, list[float]] = {}
 
     def start(
-        self, now: float, source: Group, target: Group, tokens: int, done: Callable[[float], None]
+        self, source: Group, target: Group, tokens: int, done: Callable[[float], None]
     ) -> None:
         """`done` gets the time of arrival."""
         route = self._routes.get((source, target)) or self._find_route(source, target)
         near = min(tokens, route.window)
         demands = {port: a * tokens + b * near + c for port, (a, b, c) in route.ports}
-
-        def arrive() -> None:
-            seconds = self.env.now - now if self._delays else route.latency + max(demands.values())
-            self.seconds += seconds
-            for link, (a, b, c) in route.totals.items():
-                use = self.use[link]
-                use.bytes += a * tokens + b * near + c
-                use.transfers += 1
-                use.seconds += seconds
-            done(self.env.now if self._delays else now)
-
-        if self._delays:
-            self._fabric.transfer(route.latency, demands, arrive)
-        else:
-            self.env.timeout(0).callbacks.append(lambda _: arrive())
+        carried = {link: a * tokens + b * near + c for link, (a, b, c) in route.totals.items()}
+        self._transfers.start(target.replica.now, route.latency, demands, carried, done)
 
     def _find_route(self, source: Group, target: Group) -> Route:
         sender, receiver = source.replica, target.replica

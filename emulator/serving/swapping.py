@@ -1,0 +1,90 @@
+"""Moving KV blocks between an attention group's HBM and its lower tiers, in the background."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
+
+from emulator.serving.fabric import Transfers
+from emulator.serving.request import Request
+from emulator.serving.tiers import Tier
+from parallelism.footprint import cache_bytes
+from topologies.cluster import LinkKind
+
+if TYPE_CHECKING:
+    from emulator.serving.group import Group
+
+
+class Swapper:
+    def __init__(self, group: "Group", transfers: Transfers) -> None:
+        self._group, self._transfers = group, transfers
+        replica, cost = group.replica, transfers.cost
+        stages = replica.priced.program.stages
+        # An engine gathers a layer's blocks into one copy.
+        self._latency = cost.latency("host") * max(stage.depth for stage in stages)
+
+        # Bytes for each block, through the busiest GPU's port, each host's memory and each disk.
+        self._port = self._total = 0.0
+        self._hosts: defaultdict[int, float] = defaultdict(float)
+        self._trays: defaultdict[int, float] = defaultdict(float)
+        for stage, sizes in enumerate(cache_bytes(stages)):
+            size = sizes.per_token * group.cache.block_size
+            self._port = max(self._port, size)
+            for gpu in replica.placement.group(stage, group.index):
+                self._total += size
+                self._hosts[cost.cluster.host(gpu)] += size
+                self._trays[cost.cluster.tray(gpu)] += size
+
+    def admitted(self, request: Request, loaded: Callable[[float], None]) -> bool:
+        """Returns whether the request has to wait until it is `loaded`."""
+        wanted = self._worth_loading(request)
+        cache, now = self._group.cache, self._group.replica.now
+        for tier, blocks in wanted.items():
+            tier.restored += blocks
+        if wanted:
+            self._transfers.start(now, self._latency, *self._inward(wanted), loaded)
+
+        cache.evict(cache.used())
+        if out := cache.tiers[0].written:
+            on_disk = sum(tier.written for tier in cache.tiers if tier.name == "disk")
+            self._transfers.start(now, self._latency, *self._path(out, on_disk, to_gpu=False), None)
+            for tier in cache.tiers:
+                tier.written = 0
+        return bool(wanted)
+
+    def _worth_loading(self, request: Request) -> Counter[Tier]:
+        """Lengthen the request's hit as far as loading beats computing. Returns the blocks."""
+        cache, start = self._group.cache, request.computed
+        last = (request.prompt + request.generated - 1) // cache.block_size
+        most_gain, best, wanted = 0.0, Counter[Tier](), Counter[Tier]()
+        for tier, blocks, reach in cache.below(request):
+            wanted[tier] += blocks
+            stop = min(reach, last) * cache.block_size
+            gain = self._group.replica.prefill_seconds(start, stop) - self._alone(wanted)
+            if stop > start and gain >= most_gain:
+                most_gain, best, request.computed = gain, wanted.copy(), stop
+        return best
+
+    def _alone(self, wanted: Counter[Tier]) -> float:
+        seconds = self._latency + max(self._inward(wanted)[0].values())
+        return seconds if self._transfers.delays else 0.0
+
+    def _inward(self, wanted: Counter[Tier]) -> tuple[dict[Hashable, float], dict[LinkKind, float]]:
+        on_disk = sum(blocks for tier, blocks in wanted.items() if tier.name == "disk")
+        return self._path(wanted.total(), on_disk, to_gpu=True)
+
+    def _path(
+        self, blocks: int, on_disk: int, *, to_gpu: bool
+    ) -> tuple[dict[Hashable, float], dict[LinkKind, float]]:
+        """The seconds on each link, and the bytes on each kind. A link has two directions, while
+        a memory's or a disk's reads and writes share its bandwidth."""
+        cost = self._transfers.cost
+        port = (self._group, "host", to_gpu)
+        demands: dict[Hashable, float] = {port: blocks * self._port / cost.host_port(to_gpu=to_gpu)}
+        for host, size in self._hosts.items():
+            demands["memory", host] = blocks * size / cost.host_memory
+        carried: dict[LinkKind, float] = {"host": blocks * self._total}
+        if on_disk:
+            for tray, size in self._trays.items():
+                demands["disk", tray] = on_disk * size / cost.disk
+            carried["disk"] = on_disk * self._total
+        return demands, carried
