@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import Field, fields
 from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from emulator.options import ALIASES, flag
+from emulator.options import ALIASES, flag, leaves
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -33,9 +33,9 @@ def _parameter(field: "Field[Any]") -> Parameter:
         argument = typer.Argument(help=text, metavar=field.name.upper(), show_default=False)
         return Parameter(field.name, Parameter.KEYWORD_ONLY, annotation=Annotated[str, argument])
 
-    leaves = _leaves(field.type)
-    choices = [leaf for leaf in leaves if isinstance(leaf, str)]
-    kind = next((known for known in (list[str], bool, int, float) if known in leaves), str)
+    kinds = leaves(field.type)
+    choices = [leaf for leaf in kinds if isinstance(leaf, str)]
+    kind = next((known for known in (list[str], bool, int, float) if known in kinds), str)
     metavars: dict[object, str] = {int: "N", float: "X"}
     if choices:
         text = f"{' | '.join(choices)}. {text}"
@@ -43,21 +43,9 @@ def _parameter(field: "Field[Any]") -> Parameter:
         flag(field.name),
         *(flag(alias) for alias, name in ALIASES.items() if name == field.name),
         help=text,
-        metavar=metavars.get(kind, "FILE" if Path in leaves else "NAME" if choices else "TEXT"),
+        metavar=metavars.get(kind, "FILE" if Path in kinds else "NAME" if choices else "TEXT"),
         show_default=str(field.default) if field.default else False,
         rich_help_panel=field.metadata["panel"],
     )
     annotation: Any = Annotated[kind | None, option]
     return Parameter(field.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-def _leaves(annotation: Any) -> list[Any]:
-    """The plain types and the literal values in an annotation."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Literal:
-        return list(arguments)
-    if origin in (None, list):
-        return [annotation]
-    return [
-        leaf for part in arguments[: 1 if origin is Annotated else None] for leaf in _leaves(part)
-    ]

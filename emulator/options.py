@@ -5,7 +5,7 @@ This module loads with `--help`, so it imports nothing slow. None means "not giv
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from annotated_types import Ge, Gt, Le
 
@@ -20,10 +20,24 @@ Amount = Annotated[float, Ge(0), Le(1e6)]
 Scale = Annotated[float, Ge(1e-6), Le(1e6)]
 
 ALIASES = {"tensor_parallel_size": "tp", "pipeline_parallel_size": "pp", "max_tokens": "osl"}
+FILE_OPTIONS = ("config", "save", "csv")
+"""Those that do not bear on the result."""
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def leaves(annotation: Any) -> list[Any]:
+    """The plain types and the literal values in an annotation."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return list(arguments)
+    if origin in (None, list):
+        return [annotation]
+    return [
+        leaf for part in arguments[: 1 if origin is Annotated else None] for leaf in leaves(part)
+    ]
 
 
 def option(panel: str, text: str, default: Any = None) -> Any:
@@ -98,6 +112,7 @@ class ServingOptions:
     memory_scale: Scale = option("Timing", "Multiplies the time of HBM reads and writes.", 1.0)
     nvlink_scale: Scale = option("Timing", "Multiplies the time on every link.", 1.0)
     step_overhead_ms: Amount | None = option("Timing", "Host time in each step.")
+    calibration: str | Path | None = option("Timing", "From `superchip calibrate`.")
 
     cpu_offload_gb: Amount = option("Emulated tiers", "Weights in Grace memory, per GPU.", 0.0)
     kv_offload_gb: Amount = option("Emulated tiers", "Grace memory for evicted KV, per GPU.", 0.0)

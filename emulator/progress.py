@@ -23,6 +23,15 @@ reporter: ContextVar[Reporter] = ContextVar("reporter", default=lambda *_: None)
 
 
 @contextmanager
+def silent() -> Iterator[None]:
+    token = reporter.set(lambda *_: None)
+    try:
+        yield
+    finally:
+        reporter.reset(token)
+
+
+@contextmanager
 def showing_progress() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(reporter.reset, reporter.set(_Display(stack)))

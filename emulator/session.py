@@ -83,6 +83,7 @@ class ValueSession:
             (cohort, request, request.origin + batch.step - 1, request.origin + batch.step)
             for cohort in batch.cohorts
             for request in cohort.decoding
+            if batch.decoding
         ]
         chunks: list[Chunk] = []
         sampled: list[tuple[Cohort, Request]] = []

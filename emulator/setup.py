@@ -1,12 +1,13 @@
 """From options to a deployment that can work, or to the reason why there is none."""
 
 import logging
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+from emulator.cost.calibration import Calibration, Tuning, load_calibration
 from emulator.cost.model import CostModel
 from emulator.options import ServingOptions
-from emulator.serving.engines import ENGINES, Engine
+from emulator.serving.engines import ENGINES, LIMITS, Engine
 from emulator.serving.service import Deployment, Pool
 from emulator.sizing import Sized, Sizer
 from parallelism.footprint import Footprint
@@ -16,12 +17,16 @@ from topologies.chip import Chip
 from topologies.cluster import Cluster
 from topologies.errors import SuperchipError
 from topologies.profiles import load_chip
-from topologies.units import GB, MS, ceil_div, format_bytes
+from topologies.units import GB, ceil_div, format_bytes
 
 MAX_REPLICA_GPUS = 2048
 DEGREES = ("tp", "pp", "dp", "ep", "attention_dp")
 
 log = logging.getLogger("superchip")
+
+
+class DoesNotFitError(SuperchipError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,31 @@ class Setup:
 
 
 def engine_of(options: ServingOptions) -> Engine:
-    given = {field.name: getattr(options, field.name) for field in fields(Engine)}
+    given = {name: getattr(options, name) for name in LIMITS}
     return replace(ENGINES[options.engine], **{k: v for k, v in given.items() if v is not None})
 
 
-def set_up(options: ServingOptions, model: Model, longest: int) -> Setup:
+def cost_model(options: ServingOptions, cluster: Cluster, calibration: Calibration) -> CostModel:
+    tuning = Tuning.of(calibration, cluster.chip.gpu.architecture, options.engine)
+    if options.step_overhead_ms is not None:
+        overheads = tuning.overheads.model_copy(update={"step_ms": options.step_overhead_ms})
+        tuning = replace(tuning, overheads=overheads)
+    scales = (options.compute_scale, options.memory_scale, options.nvlink_scale)
+    return CostModel(cluster, tuning, options.mode, *scales)
+
+
+def given_plan(options: ServingOptions, prefix: str = "") -> Plan | None:
+    """The replica that the options describe, if they do."""
+    tp, pp, _, ep, attention_dp = (getattr(options, prefix + name) for name in DEGREES)
+    if not (tp or pp or ep or attention_dp):
+        return None
+    tp, ep = tp or 1, ep or 1
+    return Plan(tp, pp or 1, 1, ep, attention_dp or max(ep // tp, 1))
+
+
+def set_up(
+    options: ServingOptions, model: Model, longest: int, calibration: Calibration | None = None
+) -> Setup:
     """A plan that is chosen has room for a request of `longest` tokens."""
     chip, engine = load_chip(options.chip), engine_of(options)
     graph = model.graph(options.weights, options.kv)
@@ -59,7 +84,7 @@ def set_up(options: ServingOptions, model: Model, longest: int) -> Setup:
     if prefill:
         pools["prefill_"] = replace(prefill[0], first_gpu=plan.gpus)
     precision = model.precision(options.weights, options.kv)
-    resolved = {field.name: getattr(engine, field.name) for field in fields(Engine)}
+    resolved = {name: getattr(engine, name) for name in LIMITS}
     resolved |= {"max_model_len": max_model_len}
     resolved |= {"weights": precision.experts.name, "kv": precision.kv.name}
     for prefix, pool in pools.items():
@@ -69,14 +94,8 @@ def set_up(options: ServingOptions, model: Model, longest: int) -> Setup:
     cluster = Cluster(chip, plan.gpus + taken)
     fullest = [pool[1] for pool in (decode, prefill) if pool]
     _check_tiers(options, cluster, max(footprint.offloaded for footprint in fullest))
-    cost = CostModel(
-        cluster,
-        engine.step_overhead_ms * MS,
-        options.mode,
-        options.compute_scale,
-        options.memory_scale,
-        options.nvlink_scale,
-    )
+    cost = cost_model(options, cluster, calibration or load_calibration(options.calibration))
+    resolved["step_overhead_ms"] = cost.tuning.overheads.step_ms
     deployment = Deployment(
         cost, engine, pools[""], pools.get("prefill_"), options.router, max_model_len
     )
@@ -123,15 +142,13 @@ class _Planner:
         return Pool(program, replace(cache, tiers=tiers), micro_batches), sized.fullest
 
     def _replica(self, prefix: str) -> Sized:
-        tp, pp, _, ep, attention_dp = (getattr(self.options, prefix + name) for name in DEGREES)
-        if not (tp or pp or ep or attention_dp):
+        plan = given_plan(self.options, prefix)
+        if plan is None:
             sized = self.sizer.smallest(self.longest)
             if sized and sized.program.plan.gpus <= (self.options.gpus or self.chip.gpus):
                 return sized
             alone = self.sizer.size(Plan())
             return alone if alone.holds(1) else self._refuse(alone, prefix)
-        tp, ep = tp or 1, ep or 1
-        plan = Plan(tp, pp or 1, 1, ep, attention_dp or max(ep // tp, 1))
         Legality(self.sizer.graph).check(plan, prefix.replace("_", "-"))
         if plan.replica_gpus > MAX_REPLICA_GPUS:
             raise SuperchipError(
@@ -159,7 +176,7 @@ class _Planner:
         way_out = "No plan fits: raise --gpu-memory-utilization, or lower --max-num-batched-tokens."
         if ways:
             way_out = f"This would fit: {', or '.join(ways)}"
-        raise SuperchipError(
+        raise DoesNotFitError(
             f"{self.model.name} does not fit {self.chip.name} at "
             f"{sized.program.plan.flags(dashed)}. The fullest GPU needs "
             f"{format_bytes(fullest.weights)} for weights, {format_bytes(fullest.activations)} for "

@@ -100,7 +100,7 @@ def _peak(block: Block, program: Program, tokens: int, outputs: int) -> int:
     """The most bytes of activations that are alive at once."""
     plan = program.plan
     rows = {Measure.TOKENS: float(tokens), Measure.OUTPUTS: float(outputs)}
-    last_use = {value: i for i, op in enumerate(block.ops) for value in op.inputs}
+    last_use = {value.name: i for i, op in enumerate(block.ops) for value in op.inputs}
     alive: set[Value] = set(block.ops[0].inputs)
     peak = 0.0
     for i, op in enumerate(block.ops):
@@ -111,5 +111,5 @@ def _peak(block: Block, program: Program, tokens: int, outputs: int) -> int:
             scratch = tokens * plan.attention_dp * op.top_k / plan.ep * op.work()[0].bytes / 2
         alive.update(op.outputs)
         peak = max(peak, scratch + sum(value.row_bytes * rows[value.rows] for value in alive))
-        alive = {value for value in alive if last_use.get(value, i) > i}
+        alive = {value for value in alive if last_use.get(value.name, i) > i}
     return round(peak)

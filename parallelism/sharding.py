@@ -14,7 +14,7 @@ from runtime.graph.graph import Block, Graph, rewrite
 from runtime.graph.ops import Add, MeanSquare, Norm, Op, Sample, SigmoidGate
 from runtime.graph.tensors import Axis, Split, Value, whole
 from runtime.graph.work import Measure
-from topologies.dtypes import F32
+from topologies.dtypes import F32, FP8, NVFP4
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,16 @@ def _connect(ops: tuple[Op, ...], plan: Plan) -> tuple[Op, ...]:
 def _expand(op: Op, plan: Plan) -> tuple[Op, ...]:
     """The op, with what it needs around it to see beyond its rank."""
     if isinstance(op, Experts) and plan.attention_dp > 1:
+        # Tokens travel in the format in which the experts multiply them.
+        x, routes = op.inputs
+        narrow = {"fp8": FP8, "nvfp4": NVFP4, "mxfp4": FP8}.get(op.matrices[0].dtype.name, x.dtype)
+        sent = (replace(x, dtype=narrow), routes)
         inbox, outbox = (
             tuple(replace(v, name=f"{v.name}.routed", rows=Measure.STAGE_TOKENS) for v in values)
-            for values in (op.inputs, op.outputs)
+            for values in (sent, op.outputs)
         )
         return (
-            Dispatch("dispatch", op.inputs, inbox, op.experts, op.top_k),
+            Dispatch("dispatch", sent, inbox, op.experts, op.top_k),
             replace(op, inputs=inbox, outputs=outbox),
             Combine("combine", outbox, op.outputs, op.experts, op.top_k),
         )

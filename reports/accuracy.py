@@ -41,3 +41,20 @@ class ValidationResult(Document):
     coverage: float
     slices: list[Slice]
     predictions: list[Prediction]
+
+
+class Score(Record):
+    held_out: str | None
+    """What each row's fit left out with it; None for the fit to all rows."""
+    coverage: float
+    slices: list[Slice]
+
+
+class CalibrationResult(Document):
+    FORMAT = "superchip.calibration-report/1"
+
+    inputs: dict[str, Any]
+    saved: str
+    kernel_errors: dict[str, Errors]
+    """By family, on shapes left out of the fit."""
+    scores: list[Score]

@@ -1,6 +1,6 @@
 """What a chip file describes. FLOP/s are dense and link rates are per direction."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -21,6 +21,8 @@ class Part(BaseModel):
 
 class Gpu(Part):
     name: str
+    architecture: Literal["hopper", "blackwell"]
+    """Whose fitted efficiencies apply."""
     bf16_tflops: Figure
     fp8_tflops: Figure | None = None
     fp4_tflops: Figure | None = None

@@ -13,6 +13,8 @@ class DType:
     """Per element, with its share of the scales."""
     math: Math = "bf16"
     """The tensor-core format that multiplies it, on a GPU that has that format."""
+    scaling: str = ""
+    """Tells apart formats of one name that need different kernels."""
 
     @property
     def bytes(self) -> float:
@@ -28,14 +30,13 @@ F32 = DType("f32", 32)
 I32 = DType("i32", 32)
 BF16 = DType("bf16", 16)
 FP8 = DType("fp8", 8, "fp8")
-FP8_BLOCK = DType("fp8", 8 + 32 / 128**2, "fp8")
+FP8_BLOCK = DType("fp8", 8 + 32 / 128**2, "fp8", "_block")
 NVFP4 = DType("nvfp4", 4 + 8 / 16, "fp4")
 MXFP4 = DType("mxfp4", 4 + 8 / 32, "fp4")
 
 FORMATS = {
     "bf16": BF16,
     "fp8": FP8,
-    "fp8_block": FP8_BLOCK,
     "nvfp4": NVFP4,
     "mxfp4": MXFP4,
     "int4": int4(32),

@@ -8,7 +8,7 @@ class SuperchipError(Exception):
     """Bad input or a plan that cannot work. The message names the cause and the way out."""
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to an error about a misspelt name, or nothing."""
-    matches = get_close_matches(name, list(known), n=1)
+    matches = get_close_matches(name, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {matches[0]}?" if matches else ""

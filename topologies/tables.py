@@ -57,8 +57,19 @@ class Table:
             )
         return self._columns[_key(name)]
 
-    def numbers(self, name: str, *, whole: bool = False) -> NDArray[np.float64]:
+    def numbers(
+        self, name: str, *, whole: bool = False, blank: bool = False
+    ) -> NDArray[np.float64]:
+        """With `blank`, an empty cell is allowed, and is NaN."""
         cells = self.cells(name)
+        if blank:
+            rows = [row for row, cell in enumerate(cells) if cell is not None and str(cell).strip()]
+            numbers = np.full(len(cells), np.nan)
+            if rows:
+                columns, lines = {name: [cells[r] for r in rows]}, [self.lines[r] for r in rows]
+                filled = Table(self.path, columns, lines, self._separator)
+                numbers[rows] = filled.numbers(name, whole=whole)
+            return numbers
         kinds = set(map(type, cells))
         plain = kinds <= {int, float} or (
             kinds == {str} and bool(re.fullmatch(self._plain_pattern(whole), "".join(cells)))

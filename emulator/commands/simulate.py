@@ -4,6 +4,7 @@ from functools import partial
 from time import perf_counter
 
 from emulator.commands import common
+from emulator.cost.calibration import Calibration
 from emulator.options import SimulateOptions
 from emulator.progress import reporter
 from emulator.results.record import build_result
@@ -20,18 +21,24 @@ DEFAULTS = Defaults(isl=1024, osl=256, concurrency=32)
 @common.takes(SimulateOptions)
 def simulate(options: SimulateOptions) -> SimulationResult:
     """Time a workload from shapes alone, for a model of any size."""
-    started = perf_counter()
     common.check_outputs(options)
+    result = simulation(options)
+    common.write_outputs(options, result)
+    return result
+
+
+def simulation(
+    options: SimulateOptions, calibration: Calibration | None = None
+) -> SimulationResult:
+    """`calibration` stands in for the options' file."""
+    started = perf_counter()
     model = find_model(options.model)
     with common.collector_paused():
         workload = build_workload(options, DEFAULTS)
-        setup = set_up(options, model, workload.longest)
-        progress = partial(reporter.get(), "Simulating")
-        service = Service(setup.deployment, workload, progress=progress)
+        setup = set_up(options, model, workload.longest, calibration)
+        service = Service(
+            setup.deployment, workload, progress=partial(reporter.get(), "Simulating")
+        )
         service.run()
         seconds = perf_counter() - started
-        result = build_result(
-            SimulationResult, options, setup, workload, service, seconds, HostUse()
-        )
-    common.write_outputs(options, result)
-    return result
+        return build_result(SimulationResult, options, setup, workload, service, seconds, HostUse())

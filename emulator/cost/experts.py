@@ -1,11 +1,12 @@
 """The price of routed experts: the busiest rank's, which reads only the experts that it wakes."""
 
+import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
 
-from emulator.cost.model import Array, Parts
+from emulator.cost.roofline import Array, Parts
 from emulator.cost.terms import KernelTerm, RoutedTerm, Routes, Traffic
 from runtime.graph.experts import Experts
 
@@ -13,12 +14,14 @@ from runtime.graph.experts import Experts
 @dataclass(eq=False)
 class ExpertsTerm(KernelTerm, RoutedTerm):
     op: Experts
+    imbalance: float
+    """The variance of the experts' popularity, over its squared mean."""
 
     def parts(self, units: Array) -> Parts:
-        return self.cost.kernel(self.work, *expected_busiest(self.op, units))
+        return self.price(*expected_busiest(self.op, units, self.imbalance))
 
     def routed(self, routes: Routes) -> tuple[float, Traffic | None]:
-        seconds = self.cost.kernel(self.work, *self.loads(routes)).seconds
+        seconds = self.price(*self.loads(routes)).seconds
         return float(seconds.max(axis=1).sum()), None
 
     def loads(self, routes: Routes) -> tuple[Array, Array]:
@@ -33,21 +36,28 @@ class ExpertsTerm(KernelTerm, RoutedTerm):
         return rows, woken
 
 
-def expected_woken(op: Experts, tokens: Array) -> Array:
-    """In the whole layer."""
-    return op.experts.count * (1 - (1 - op.top_k / op.experts.count) ** tokens)
+def expected_woken(op: Experts, tokens: Array, imbalance: float) -> Array:
+    """In the whole layer. Popularity follows a gamma law, and one token wakes exactly its own."""
+    missed = 1 - op.top_k / op.experts.count
+    if not missed:
+        return np.minimum(tokens, 1) * op.experts.count
+    draws, imbalance = -math.log(missed) * np.maximum(tokens - 1, 0), max(imbalance, 1e-6)
+    idle = missed * (1 + imbalance * draws) ** (-1 / imbalance)
+    return np.asarray(np.minimum(tokens, 1) * op.experts.count * (1 - idle))
 
 
-def expected_busiest(op: Experts, tokens: Array) -> tuple[Array, Array]:
-    """Rows and woken experts on the busiest rank, if every token picks its experts uniformly."""
+def expected_busiest(op: Experts, tokens: Array, imbalance: float) -> tuple[Array, Array]:
+    """Rows and woken experts on the busiest rank."""
     count, held, top_k = op.experts.count, op.experts.most, op.top_k
     share, ranks = held / count, len(set(op.experts.spans))
     spread = share * (1 - share) / max(count - 1, 1)  # of a hypergeometric draw
 
-    rows = _largest(
-        tokens * top_k * share, tokens * top_k * (count - top_k) * spread, share, ranks
-    ).clip(np.minimum(tokens, 1), tokens * min(top_k, held))
-    awake = expected_woken(op, tokens)
+    mean = tokens * top_k * share
+    variance = tokens * top_k * (count - top_k) * spread + mean**2 * (1 - share) * imbalance / held
+    rows = _largest(mean, variance, share, ranks).clip(
+        np.minimum(tokens, 1), tokens * min(top_k, held)
+    )
+    awake = expected_woken(op, tokens, imbalance)
     woken = _largest(awake * share, awake * (count - awake) * spread, awake / count, ranks)
     return rows, woken.clip(np.minimum(tokens, 1), np.minimum(rows, held))
 

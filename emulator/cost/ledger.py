@@ -6,8 +6,8 @@ from struct import Struct
 
 import numpy as np
 
-from emulator.cost.model import Array
 from emulator.cost.pricing import TABLED, Load, PricedProgram
+from emulator.cost.roofline import Array
 from emulator.cost.terms import Routes, Term, Traffic
 from runtime.graph.work import Measure
 from topologies.cluster import LinkKind

@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from emulator.cost.model import Array, CostModel
+from emulator.cost.model import CostModel
+from emulator.cost.roofline import Array, Numbers, Parts
 from emulator.cost.terms import AffineTerm, RoutedTerm, Routes, Term, Traffic
 from parallelism.placement import Placement
 from runtime.graph.collectives import AllGather, AllReduce, AllToAll, Collective, Send
@@ -52,22 +54,24 @@ def _ring(
     mean_domains = sum(map(len, groups)) / len(groups)
     payload = sum(value.axis.size(rank) for rank in range(plan.tp)) * value.dtype.bytes
 
-    phases: list[tuple[LinkKind, float, float, float]] = []  # link, hops, share, copies
+    phases: dict[LinkKind, tuple[list[tuple[float, float]], float]] = {}  # lines, and copies sent
     if members > 1:
-        phases.append(("nvlink", 1, (members - 1) / members, plan.tp - mean_domains))
+        lines = cost.protocols(op.kind, members, cost.tuning.overheads.all_reduce_time)
+        through_port = sent * (members - 1) / members
+        phases["nvlink"] = [(a, b * through_port) for a, b in lines], plan.tp - mean_domains
     if domains > 1:
-        phases.append(("network", rounds * math.log2(domains), nic_share, mean_domains - 1))
+        latency = rounds * math.log2(domains) * cost.latency("network")
+        line = latency, nic_share * sent / cost.bandwidth("network")
+        phases["network"] = [line], mean_domains - 1
     return [
         AffineTerm(
-            *(op, layers, link, op.rows),
-            latency=hops * cost.latency(link),
-            unit_seconds=share * sent / cost.bandwidth(link),
+            *(op, layers, link, op.rows, lines),
             link=link,
             traffic=Traffic(
                 STAGE_WIDE[op.rows], payload / len(phases), {link: copies * sent}, len(groups)
             ),
         )
-        for link, hops, share, copies in phases
+        for link, (lines, copies) in phases.items()
     ]
 
 
@@ -80,66 +84,69 @@ def _send(
     wire = {kind: ranks * op.row_payload / groups for kind, ranks in routes.items()}
     return AffineTerm(
         *(op, layers, link, op.rows),
-        latency=max(map(cost.latency, routes)),
-        unit_seconds=op.row_payload / cost.bandwidth(link),
+        lines=[(max(map(cost.latency, routes)), op.row_payload / cost.bandwidth(link))],
         link=link,
         traffic=Traffic(Measure.STAGE_TOKENS, sum(wire.values()), wire, routes.total()),
     )
 
 
-@dataclass(eq=False, kw_only=True)
-class AllToAllTerm(AffineTerm, RoutedTerm):
+@dataclass(eq=False)
+class AllToAllTerm(RoutedTerm):
     """NVLink and the network carry their parts at once, and the busiest port sets the time."""
 
-    cost: CostModel
-    row_bytes: float
-    holdings: Array
-    """[expert, rank]: 1 where the rank holds the expert."""
+    op: AllToAll
+    groups: int
     routes: dict[LinkKind, Array]
     """[sender, receiver]: 1 where that kind of link joins them."""
+    lines: dict[LinkKind, list[tuple[float, float]]]
 
-    def exchange(self, rows: Array) -> tuple[dict[LinkKind, float], Traffic]:
-        """Each kind of link's seconds, and the traffic, for rows [sender, receiver]."""
-        seconds, wire = {}, {}
-        for link, joined in self.routes.items():
-            carried = rows * joined * self.row_bytes
-            busiest = max(carried.sum(axis=0).max(), carried.sum(axis=1).max())
-            seconds[link], wire[link] = busiest / self.cost.bandwidth(link), carried.sum()
-        return seconds, Traffic(Measure.STAGE_TOKENS, rows.sum() * self.row_bytes, wire)
+    def __post_init__(self) -> None:
+        ranks = self.op.experts.shards
+        one_token = np.tile(hit_chances(self.op.experts, self.op.top_k), (ranks, 1)) / ranks
+        self._ports, self.traffic = self._exchange(one_token)
+        self.category = self.link = max(
+            self._ports, key=lambda k: self._ports[k] * self.lines[k][-1][1]
+        )
+
+    def parts(self, units: Array) -> Parts:
+        """With that many tokens in every group."""
+        seconds = self._seconds({link: units * self.groups * b for link, b in self._ports.items()})
+        latency = (units > 0) * max(min(lines)[0] for lines in self.lines.values())
+        return Parts(latency, np.zeros_like(units), (units > 0) * (seconds - latency))
 
     def routed(self, routes: Routes) -> tuple[float, Traffic | None]:
-        senders = np.eye(self.holdings.shape[1])[:, routes.senders]
-        seconds, total = 0.0, np.zeros((len(senders), len(senders)))
-        for chosen in routes.experts.swapaxes(0, 1):
-            rows = senders @ self.holdings[chosen].any(axis=1)
-            seconds += self.latency + max(self.exchange(rows)[0].values())
+        experts = self.op.experts
+        starts, stops = np.array([(span.start, span.stop) for span in experts.spans]).T
+        senders = np.eye(experts.shards)[:, routes.senders]
+        seconds, total = 0.0, np.zeros((experts.shards, experts.shards))
+        for chosen in routes.experts.swapaxes(0, 1)[..., None]:
+            rows = senders @ ((chosen >= starts) & (chosen < stops)).any(axis=1)
+            seconds += float(self._seconds(self._exchange(rows)[0]))
             total += rows
-        return seconds, self.exchange(total)[1]
+        return seconds, self._exchange(total)[1]
+
+    def _exchange(self, rows: Array) -> tuple[dict[LinkKind, float], Traffic]:
+        """The bytes through each kind of link's busiest port, for rows [sender, receiver]."""
+        ports, wire = {}, {}
+        for link, joined in self.routes.items():
+            carried = rows * joined * self.op.row_payload
+            ports[link] = max(carried.sum(axis=0).max(), carried.sum(axis=1).max())
+            wire[link] = carried.sum()
+        return ports, Traffic(Measure.STAGE_TOKENS, rows.sum() * self.op.row_payload, wire)
+
+    def _seconds(self, ports: Mapping[LinkKind, Numbers]) -> Array:
+        by_link = [np.min([a + b * ports[k] for a, b in self.lines[k]], axis=0) for k in ports]
+        return np.asarray(np.max(by_link, axis=0))
 
 
 def _all_to_all(
     op: AllToAll, layers: tuple[int, ...], cost: CostModel, placement: Placement, stage: int
 ) -> Term:
     domains = np.array([cost.cluster.domain(gpu) for gpu in placement.stage(stage)])
-    ranks = len(domains)
     far = (domains[:, None] != domains).astype(np.float64)
-    joined: dict[LinkKind, Array] = {"nvlink": 1 - far - np.eye(ranks), "network": far}
+    joined: dict[LinkKind, Array] = {"nvlink": 1 - far - np.eye(len(far)), "network": far}
     routes = {link: pairs for link, pairs in joined.items() if pairs.any()}
-    holdings = np.zeros((op.experts.count, ranks))
-    for rank, span in enumerate(op.experts.spans):
-        holdings[span.start : span.stop, rank] = 1
-    term = AllToAllTerm(
-        *(op, layers, "", Measure.TOKENS),
-        latency=max(map(cost.latency, routes)),
-        cost=cost,
-        row_bytes=op.row_payload,
-        holdings=holdings,
-        routes=routes,
-    )
-    # One token in the whole stage, for the traffic; one in every group, for the time.
-    seconds, term.traffic = term.exchange(
-        np.tile(hit_chances(op.experts, op.top_k), (ranks, 1)) / ranks
-    )
-    term.category = term.link = max(seconds, key=seconds.__getitem__)
-    term.unit_seconds = seconds[term.link] * placement.plan.attention_dp
-    return term
+    near = cost.protocols(op.kind, len(far), cost.tuning.overheads.all_to_all_time)
+    across = [(min(near)[0] + cost.latency("network"), 1 / cost.bandwidth("network"))]
+    lines = {link: near if link == "nvlink" else across for link in routes}
+    return AllToAllTerm(op, layers, "", Measure.TOKENS, placement.plan.attention_dp, routes, lines)

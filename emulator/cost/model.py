@@ -1,69 +1,88 @@
-"""The physical model: a launch floor, and a smooth maximum of compute and memory time."""
+"""The prices of one machine under one engine: data-sheet rates, fitted efficiencies, and scales."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from emulator.cost.calibration import Tuning
+from emulator.cost.roofline import Array, Numbers, Parts, kernel_parts, protocols
 from runtime.graph.work import Work
 from topologies.cluster import Cluster, LinkKind
-from topologies.units import GB, US
+from topologies.units import GB, MS
 
-Array = NDArray[np.floating[Any]]
 Mode = Literal["functional", "timed", "hybrid"]
+Pricer = Callable[[Array, Numbers], Parts]
+"""From units, and how many times the weights are read."""
+
+COPY_EFFICIENCY = {"nvlink": 0.83, "network": 0.95, "host": 0.8}
+"""What large point-to-point transfers were measured to reach, as shares of the nominal rate."""
 
 
-class Parts(NamedTuple):
-    """Seconds: a fixed delay, then arithmetic and data movement that mostly hide each other."""
+class Front(NamedTuple):
+    """Seconds that a request spends outside the scheduler; see `Overheads`."""
 
-    latency: Array
-    compute: Array
-    movement: Array
-
-    @property
-    def seconds(self) -> Array:
-        return self.latency + np.cbrt(self.compute**3 + self.movement**3)
-
-
-@dataclass(frozen=True)
-class Efficiency:
-    """What real kernels and collectives reach, as shares of the data sheet's peaks."""
-
-    launch: float = 2.5 * US
-    compute: float = 0.72
-    memory: float = 0.85
-    link: float = 0.8
+    intake: float
+    admit: float
+    each_token: float
+    handoff: float
 
 
 @dataclass(frozen=True)
 class CostModel:
     cluster: Cluster
-    step_overhead: float
-    """Seconds that the engine's host code adds to every step."""
+    tuning: Tuning
     mode: Mode = "timed"
     compute_scale: float = 1.0
     memory_scale: float = 1.0
     link_scale: float = 1.0
-    efficiency: Efficiency = Efficiency()
 
-    def kernel(self, work: Work, units: Array, weight_reads: Array | float = 1.0) -> Parts:
-        """No units, no kernel."""
-        gpu, reached, runs = self.cluster.chip.gpu, self.efficiency, units > 0
-        flops = gpu.flops(work.math) * reached.compute / self.compute_scale
-        bandwidth = gpu.hbm_gb_per_s * GB * reached.memory / self.memory_scale
-        return Parts(
-            runs * (work.launches * reached.launch * self.compute_scale),
-            units * (work.flops / flops),
-            (units * work.bytes + runs * weight_reads * work.weight_bytes) / bandwidth,
+    def kernel(self, work: Work) -> Pricer:
+        gpu, dtype, overheads = self.cluster.chip.gpu, work.dtype, self.tuning.overheads
+        fit = self.tuning.kernel(work.family, dtype.name + dtype.scaling)
+        slower = getattr(overheads, f"{work.category}_time")
+        floor = fit.floor_us * (work.launches if work.family == "small" else 1)
+        floor *= getattr(overheads, f"{work.category}_floor")
+        slower_compute = slower * self.compute_scale
+        fit = fit.model_copy(
+            update={
+                "floor_us": floor * self.compute_scale,
+                "compute": min(fit.compute / slower / overheads.arithmetic_time, 1)
+                / self.compute_scale,
+                "memory": min(fit.memory / slower, 1),
+                "extra_passes": fit.extra_passes * slower,
+                **{
+                    name: getattr(fit, name) * slower_compute
+                    for name in ("serial_ns", "score_ps", "task_ns")
+                },
+            }
         )
+        bandwidth = gpu.hbm_gb_per_s * GB / self.memory_scale
+        return partial(kernel_parts, work, fit, gpu.flops(dtype.math), bandwidth)
+
+    @property
+    def front(self) -> Front:
+        scale, engine = self.compute_scale * self.delays(link=False), self.tuning.overheads
+        milliseconds = (
+            engine.intake_ms,
+            engine.admit_ms,
+            engine.tokenize_us / 1e3,
+            engine.handoff_ms,
+        )
+        return Front(*(value * MS * scale for value in milliseconds))
 
     def latency(self, link: LinkKind) -> float:
         return self.cluster.link(link).latency * self.link_scale
 
     def bandwidth(self, link: LinkKind) -> float:
         """What one GPU's port delivers in one direction."""
-        return self.cluster.link(link).bandwidth * self.efficiency.link / self.link_scale
+        return self.cluster.link(link).bandwidth * COPY_EFFICIENCY[link] / self.link_scale
+
+    def protocols(self, collective: str, ranks: int, slower: float) -> list[tuple[float, float]]:
+        """Inside an NVLink domain: each one's latency, and seconds for a byte through a port."""
+        bandwidth = self.cluster.link("nvlink").bandwidth / self.link_scale
+        lines = protocols(self.tuning.link(collective), self.latency("nvlink"), bandwidth, ranks)
+        return [(float(a) * slower, max(float(b) * slower, 1 / bandwidth)) for a, b in lines]
 
     def host_port(self, *, to_gpu: bool) -> float:
         link = self.cluster.chip.host_link

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from emulator.cost.experts import ExpertsTerm, expected_busiest, expected_woken
-from emulator.cost.model import Array, CostModel, Parts
+from emulator.cost.model import CostModel
+from emulator.cost.roofline import Array, Parts
 from emulator.cost.terms import RoutedTerm, Routes, Term, Traffic
 from runtime.graph.work import Measure
 
@@ -37,10 +38,10 @@ class OffloadedExpertsTerm(OffloadTerm, RoutedTerm):
     experts: ExpertsTerm
 
     def parts(self, units: Array) -> Parts:
-        return self._reading(expected_busiest(self.experts.op, units)[1])
+        return self._reading(expected_busiest(self.experts.op, units, self.experts.imbalance)[1])
 
     def streamed(self, units: Array) -> Array:
-        return expected_woken(self.experts.op, units) * self._expert_bytes
+        return expected_woken(self.experts.op, units, self.experts.imbalance) * self._expert_bytes
 
     def routed(self, routes: Routes) -> tuple[float, Traffic | None]:
         _, woken = self.experts.loads(routes)

@@ -1,24 +1,17 @@
 """From a program to its terms, and from the terms to a price that is cheap to evaluate."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from emulator.cost.experts import ExpertsTerm
-from emulator.cost.links import STAGE_WIDE, collective_terms
 from emulator.cost.model import CostModel
-from emulator.cost.offload import OffloadedExpertsTerm, OffloadTerm
-from emulator.cost.terms import AffineTerm, KernelTerm, RoutedTerm, Term, Traffic
+from emulator.cost.roofline import Array
+from emulator.cost.stages import stage_terms
+from emulator.cost.terms import RoutedTerm, Term
 from parallelism.placement import Placement
 from parallelism.sharding import Program
-from runtime.graph.collectives import Collective
-from runtime.graph.experts import Experts
-from runtime.graph.graph import OUTSIDE
-from runtime.graph.ops import Embed, Op
-from runtime.graph.work import Measure, Work
-from topologies.cluster import LinkKind
+from runtime.graph.work import Measure
 
 Load = tuple[int, int, int, int, int, float, float, float, float, float, int]
 """A step's measures, in the order of `Measure`."""
@@ -90,17 +83,14 @@ class PricedProgram:
         self.program = program
         self.cost = cost
         self.terms = [
-            [
-                term
-                for block in graph.blocks
-                for op in block.ops
-                for term in _terms(op, block.layers, cost, placement, stage)
-            ]
-            for stage, graph in enumerate(program.stages)
+            stage_terms(graph, cost, placement, stage) for stage, graph in enumerate(program.stages)
         ]
         """For each stage, in the order of its blocks and ops."""
-        self.whole = self._fold([term for stage in self.terms for term in stage])
+
+    @cached_property
+    def whole(self) -> StepPrice:
         """A step through all stages, with nothing in its way."""
+        return self._fold([term for stage in self.terms for term in stage])
 
     @cached_property
     def stages(self) -> list[StepPrice]:
@@ -118,50 +108,13 @@ class PricedProgram:
         layers = sorted({layer for _, term in found for layer in term.layers})
         return [(stage, term, [layers.index(at) for at in term.layers]) for stage, term in found]
 
+    def seconds(self, loads: Array) -> Array:
+        """As `whole` prices them, for many steps at once, whose measures need not be whole numbers."""
+        terms = filter(self.delays, (term for stage in self.terms for term in stage))
+        return np.asarray(sum(len(t.layers) * t.parts(loads[t.per]).seconds for t in terms))
+
     def delays(self, term: Term) -> bool:
         return self.cost.delays(link=term.link is not None)
 
     def _fold(self, terms: Sequence[Term]) -> StepPrice:
         return StepPrice([term for term in terms if self.delays(term)])
-
-
-def _terms(
-    op: Op, layers: tuple[int, ...], cost: CostModel, placement: Placement, stage: int
-) -> list[Term]:
-    if isinstance(op, Collective):
-        return collective_terms(op, layers, cost, placement, stage)
-    terms: list[Term] = []
-    if isinstance(op, Embed):  # A step begins on the host.
-        overhead = cost.step_overhead * cost.compute_scale
-        terms.append(AffineTerm(op, (OUTSIDE,), "overhead", Measure.TOKENS, overhead))
-    plan = placement.plan
-    for work in op.work():
-        if work.category == "host":
-            wire: dict[LinkKind, float] = {"host": work.bytes * plan.tp}
-            traffic = Traffic(STAGE_WIDE[work.per], 0, wire, plan.stage_gpus)
-            seconds = cost.latency("host"), work.bytes / cost.bandwidth("host")
-            terms.append(
-                AffineTerm(op, layers, "host", work.per, *seconds, link="host", traffic=traffic)
-            )
-        else:
-            terms += _kernel_terms(op, layers, work, cost, plan.stage_gpus)
-    return terms
-
-
-def _kernel_terms(
-    op: Op, layers: tuple[int, ...], work: Work, cost: CostModel, ranks: int
-) -> list[Term]:
-    offloaded = op.offloaded_bytes / (op.experts.most if isinstance(op, Experts) else 1)
-    if cost.cluster.chip.host_link.coherent:
-        work = replace(work, weight_bytes=work.weight_bytes - offloaded)
-    fields = (layers, work.category, work.per, cost, work)
-    read = (op, layers, "offload", work.per, cost, offloaded, ranks)
-    traffic = Traffic(Measure.STAGE_TOKENS, transfers=ranks)
-    terms: list[Term]
-    if isinstance(op, Experts):
-        kernel = ExpertsTerm(op, *fields, launches=work.launches)
-        terms = [OffloadedExpertsTerm(*read, kernel, link="host", traffic=traffic), kernel]
-    else:
-        terms = [OffloadTerm(*read, link="host", traffic=traffic)]
-        terms.append(KernelTerm(op, *fields, launches=work.launches))
-    return terms if offloaded else terms[1:]

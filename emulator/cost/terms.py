@@ -1,13 +1,15 @@
 """A step's price is a sum of terms. Each comes from one op and grows with one measure."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from emulator.cost.model import Array, CostModel, Parts
+from emulator.cost.model import Pricer
+from emulator.cost.roofline import Array, Parts
 from runtime.graph.ops import Op
 from runtime.graph.work import Measure, Work
 from topologies.cluster import LinkKind
@@ -67,19 +69,19 @@ class RoutedTerm(Term):
 
 @dataclass(eq=False)
 class KernelTerm(Term):
-    cost: CostModel
     work: Work
+    price: Pricer
 
     def parts(self, units: Array) -> Parts:
-        return self.cost.kernel(self.work, units)
+        return self.price(units, 1.0)
 
 
 @dataclass(eq=False)
 class AffineTerm(Term):
-    """A fixed delay, and a time for each unit."""
-
-    latency: float
-    unit_seconds: float = 0.0
+    lines: Sequence[tuple[float, float]]
+    """Each a fixed delay and a time for each unit. The cheapest counts."""
 
     def parts(self, units: Array) -> Parts:
-        return Parts((units > 0) * self.latency, np.zeros_like(units), units * self.unit_seconds)
+        delays, slopes = np.array(self.lines).T
+        best = np.argmin(delays + slopes * units[..., None], axis=-1)
+        return Parts((units > 0) * delays[best], np.zeros_like(units), units * slopes[best])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from emulator.cost.model import Array
+from emulator.cost.roofline import Array
 
 
 class Gaps:

@@ -5,7 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from emulator.options import ServingOptions
+from emulator.options import FILE_OPTIONS, ServingOptions
+from emulator.results.basis import timing_basis
 from emulator.results.diagnosis import bottleneck, step_times
 from emulator.results.metrics import measure
 from emulator.results.statistics import HostUse, close_books, statistics
@@ -16,8 +17,6 @@ from parallelism.footprint import Footprint
 from reports.records import Failure, KvTier, Memory, PlanRecord, PoolPlan, SimulationResult
 
 Result = TypeVar("Result", bound=SimulationResult)
-
-FILE_OPTIONS = ("config", "save", "csv")
 
 
 def build_result(
@@ -47,7 +46,7 @@ def build_result(
             if value is not None and name not in FILE_OPTIONS
         },
         hardware=chip.model_copy(update={"sources": {}}),
-        timing_basis="Uncalibrated: data-sheet rates with typical efficiencies.",
+        timing_basis=timing_basis(chip, deployment.cost.tuning.calibration),
         plan=PlanRecord(**(dict(decode) | {"gpus": gpus}), prefill=prefill[0] if prefill else None),
         metrics=metrics,
         failures=[Failure(reason=reason, requests=count) for reason, count in failures.items()],

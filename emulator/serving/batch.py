@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 Scheduled = tuple[Cohort, Request, int, int]
 """A chunk of a prompt: from one token up to another."""
 
+_IDLE: Load = (0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+
 
 class MicroBatch:
     """All attention groups step together, since they meet at the experts; an idle one just waits.
@@ -34,11 +36,16 @@ class MicroBatch:
         """Those that may have a prompt to work on."""
         self.fetched: list[tuple[Cohort, Request]] = []
         """Requests whose cache has come from the prefill pool, to join at the next step."""
+        self.decoding = True
+        """Whether the step in flight decodes."""
         self.decodes = 0
         self.safe_until: float = inf
         self._lanes = lanes
         self._budget = replica.engine.max_num_batched_tokens // lanes
         self._max_running = replica.engine.max_num_seqs
+        self._preempts = replica.engine.preempts
+        # Attention groups cannot all stop for one group's prompt.
+        self._mixes = replica.engine.mixes or len(self.cohorts) > 1
         self._window = replica.window
         self._slopes = replica.priced.whole.slopes
         self._endings: list[tuple[int, int, Request, Cohort]] = []
@@ -57,6 +64,12 @@ class MicroBatch:
         """Form the next step, if there is anything to do."""
         if self.fetched:
             self._join_fetched()
+        if self.ready and not self._mixes:
+            self.decoding = False
+            prompts = self._add_prompts(self._pacer, _IDLE)
+            if self.chunks:
+                return prompts
+        self.decoding = True
         self.step = step = self.step + 1
         while self._knots and self._knots[0][0] <= step:
             *_, request, cohort = heappop(self._knots)
@@ -72,7 +85,7 @@ class MicroBatch:
         context = pacer.base + pacer.count * step
         near = pacer.near_base + pacer.near_count * step
         load: Load = (count, count, self.decodes, count, 0, context, near, 0, 0, 0, self.decodes)
-        if self.ready:
+        if self.ready and self._mixes:
             for cohort in tuple(self.ready):
                 load = self._add_prompts(cohort, load)
         return load if self.decodes or self.chunks else None
@@ -94,15 +107,16 @@ class MicroBatch:
         than the one before. Returns when the last ends."""
         replica, more = self.replica, steps - 1
         end = first_end + more * (second_gap + growth * (more - 1) / 2)
-        if self._measured:
-            replica.note_gaps(first_end - self._last_end, growth, steps, self._measured)
-        if self._late:
-            for request in self._late:
-                replica.note_gaps(first_end - request.last_token, 0, 1, 1)
-            replica.note_gaps(second_gap, growth, more, len(self._late))
-            self._measured += len(self._late)
-            self._late.clear()
-        self._last_end = end
+        if self.decoding:
+            if self._measured:
+                replica.note_gaps(first_end - self._last_end, growth, steps, self._measured)
+            if self._late:
+                for request in self._late:
+                    replica.note_gaps(first_end - request.last_token, 0, 1, 1)
+                replica.note_gaps(second_gap, growth, more, len(self._late))
+                self._measured += len(self._late)
+                self._late.clear()
+            self._last_end = end
 
         while self._endings and self._endings[0][0] <= self.step:
             *_, request, cohort = heappop(self._endings)
@@ -135,7 +149,8 @@ class MicroBatch:
     def _add_prompts(self, cohort: Cohort, load: Load) -> Load:
         """Spend a group's token budget, and return the step's load with that."""
         cache, waiting, window = cohort.group.cache, cohort.group.waiting, self._window
-        budget = self._budget - cohort.count
+        count = cohort.count if self.decoding else 0
+        budget = self._budget - count
         prefill = outputs = pairs = near_pairs = prefix = 0
         while prefill < budget:
             request = cohort.prefilling
@@ -161,10 +176,10 @@ class MicroBatch:
         if not prefill:
             return load
 
-        context = cohort.base + cohort.count * self.step
-        near = cohort.near_base + cohort.near_count * self.step
+        context = count and cohort.base + count * self.step
+        near = count and cohort.near_base + cohort.near_count * self.step
         sums: tuple[float, float, float, float, float] = (context, near, pairs, near_pairs, prefix)
-        tokens, most_outputs, most_prefill = cohort.count + prefill, cohort.count + outputs, prefill
+        tokens, most_outputs, most_prefill = count + prefill, count + outputs, prefill
         if self._race:  # Each measure is the largest group's, and the slowest attention counts.
             tokens, most_outputs = max(tokens, load[0]), max(most_outputs, load[1])
             most_prefill = max(prefill, load[4])
@@ -193,9 +208,8 @@ class MicroBatch:
             if cohort.seats * self._lanes >= group.running + len(waiting):
                 break
             request = waiting[0]
-            if not cache.admit(
-                request, request.prompt + (0 if request.source else request.generated)
-            ):
+            length = request.prompt + (0 if request.source else request.generated)
+            if not cache.admit(request, length, overcommit=self._preempts):
                 break
             waiting.popleft()
             group.running += 1
@@ -223,7 +237,11 @@ class MicroBatch:
             self._finish(cohort, request, now)
         else:
             self._join(cohort, request)
-            self._measured += request.measured
+            if self.decoding:
+                self._measured += request.measured
+            elif request.measured:
+                request.last_token = now
+                self._late.append(request)
 
     def _join(self, cohort: Cohort, request: Request) -> None:
         cache = cohort.group.cache

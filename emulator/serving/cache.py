@@ -58,11 +58,13 @@ class KvCache:
     def used(self) -> int:
         return self.held + self._decoding_blocks()
 
-    def admit(self, request: Request, length: int) -> bool:
+    def admit(self, request: Request, length: int, *, overcommit: bool) -> bool:
         """Take blocks for that many tokens if there is room, and find how many are cached."""
         size, longest = self.block_size, request.prompt + request.output - 1
         state = self.shape.state_blocks(longest) if self._has_state else 0
         blocks, promise = state - (-length // size), state - (-longest // size)
+        if not overcommit and self.promised + promise > self.capacity:
+            return False
         request.computed, request.fixed_blocks = 0, state
         if request.path or self.promised + promise > self.capacity:
             used = self.used()

@@ -11,12 +11,17 @@ class Engine:
     max_num_batched_tokens: int
     gpu_memory_utilization: float
     block_size: int
-    step_overhead_ms: float = 0.3
-    """An estimate of the host time that a step does not hide."""
+    mixes: bool = True
+    """Prompts share steps with decodes. If not, decoding stops while there are prompts."""
+    preempts: bool = True
+    """If not, a request is admitted only when there is room for all that it will generate."""
 
+
+LIMITS = ("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "block_size")
+"""The fields that are options too."""
 
 ENGINES = {
     "vllm": Engine(1024, 8192, 0.9, block_size=16),
-    "sglang": Engine(4096, 8192, 0.88, block_size=1),
-    "trtllm": Engine(2048, 8192, 0.9, block_size=32),
+    "sglang": Engine(4096, 8192, 0.88, block_size=1, mixes=False),
+    "trtllm": Engine(2048, 8192, 0.9, block_size=32, preempts=False),
 }

@@ -92,8 +92,9 @@ class Cohort:
         self.safe_until: float = inf
         """The last step for which the cache is known to have room."""
 
-    def receive(self, request: Request) -> None:
+    def receive(self, request: Request, now: float) -> None:
         self.batch.fetched.append((self, request))
+        self.batch.replica.wake(now)
 
     def resume(self, request: Request, now: float) -> None:
         self.loaded.append(request)

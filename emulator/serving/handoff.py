@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emulator.cost.model import Array
+from emulator.cost.roofline import Array
 from emulator.serving.fabric import Transfers
 from emulator.serving.group import Group
 from parallelism.resharding import Move, cache_moves

@@ -74,29 +74,34 @@ class Replica:
         self.gaps = bytearray()
         """Runs of gaps between tokens: the first, the growth, how many, for how many requests."""
         self.now = 0.0
+        self.admitting_until = 0.0
         self.overlap = 0.0
         """Seconds that stages worked beside an earlier one."""
         self._values = hooks.values
         self._jumps = not (hooks.values or hooks.stepwise)
         self._coupled = coupled
-        self._inbox: deque[tuple[float, Callable[[Request], None], Request]] = deque()
+        self._inbox: deque[tuple[float, Request]] = deque()
+        self._lag = round(priced.cost.tuning.overheads.queue_steps) if micro_batches == 1 else 0
+        """Steps for which a busy scheduler overlooks a request. One with prompts counts as all."""
         self._alarm = Alarm(env)
         self._jump: tuple[float, float, float] | None = None
         """While it sleeps through steps: their start, the first's time, and the growth."""
         self._steps = 0
         env.process(self._serve() if micro_batches == 1 else self._serve_pipelined())
 
-    def post(self, time: float, action: Callable[[Request], None], request: Request) -> None:
-        """Have the action taken before the first step that starts at that time or later."""
-        self._inbox.append((time, action, request))
+    def post(self, time: float, request: Request) -> None:
+        """The request reaches its group's queue at that time. Times must not go back."""
+        self._inbox.append((time, request))
         if self._coupled:
-            self.wake(time)
+            self.wake(time, self._lag)
 
-    def wake(self, time: float) -> None:
-        """Have it form a step at that time, or as soon as the step that is then running ends."""
+    def wake(self, time: float, lag: int = 0) -> None:
+        """Have it form a step at that time or, if it is running steps, `lag` after that time's."""
         if self._jump:
             start, first, growth = self._jump
-            steps = self._steps = min(self._steps, _steps_begun(time - start, first, growth))
+            steps = self._steps = min(
+                self._steps, max(_steps_begun(time - start, first, growth) + lag, 1)
+            )
             time = start + steps * (first + growth * (steps - 1) / 2)
         self._alarm.advance(time)
 
@@ -117,14 +122,21 @@ class Replica:
         (batch,), inbox, env, coupled = self.batches, self._inbox, self.env, self._coupled
         price, note, alarm = self.priced.whole, self.ledger.note, self._alarm
         context_slope, near_slope = price.slopes[:2]
+        count, lag = 0, self._lag
+        overlooked: deque[tuple[int, Request]] = deque()  # with the count at which each is seen
         while True:
             now = self.now
             if coupled and env.peek() <= now + INSTANT:
                 yield self._at(now + INSTANT)
             while inbox and inbox[0][0] <= now + INSTANT:
-                _, action, request = inbox.popleft()
-                action(request)
+                overlooked.append((count + lag, inbox.popleft()[1]))
+            while overlooked and overlooked[0][0] <= count:
+                _, request = overlooked.popleft()
+                request.group.enqueue(request)
             load = batch.schedule()
+            if load is None and overlooked:
+                count = overlooked[-1][0]
+                continue
             if load is None:
                 until = inbox[0][0] if inbox else inf
                 if until == inf or (coupled and env.peek() <= until):
@@ -139,8 +151,10 @@ class Replica:
             if self._jumps and not batch.chunks:
                 steps, context_growth, near_growth = batch.steady()
                 growth = context_slope * context_growth + near_slope * near_growth
-                if inbox and steps > 1:
-                    steps = min(steps, _steps_begun(inbox[0][0] - now, seconds, growth))
+                if overlooked:
+                    steps = min(steps, overlooked[0][0] - count)
+                elif inbox and steps > lag:
+                    steps = min(steps, _steps_begun(inbox[0][0] - now, seconds, growth) + lag)
             if coupled:
                 self._jump, self._steps = (now, seconds, growth), steps
                 yield alarm.set(now + steps * (seconds + growth * (steps - 1) / 2))
@@ -151,6 +165,15 @@ class Replica:
                 context, near = load[5] + context_growth * half, load[6] + near_growth * half
                 load = (*load[:5], context, near, 0, 0, 0, load[10])
             note(load, steps)
+            if batch.chunks:
+                count += lag
+            elif inbox:
+                last_start = now + (steps - 1) * (seconds + growth * (steps - 2) / 2) + INSTANT
+                while inbox and inbox[0][0] <= last_start:
+                    time, request = inbox.popleft()
+                    begun = _steps_begun(time - now, seconds, growth)
+                    overlooked.append((count + begun + lag, request))
+            count += steps
             self.now = batch.complete(now + seconds, seconds + growth, growth, steps)
 
     def _serve_pipelined(self) -> Process:
@@ -166,8 +189,8 @@ class Replica:
             if coupled and env.peek() <= now + INSTANT:
                 yield self._at(now + INSTANT)
             while inbox and inbox[0][0] <= now + INSTANT:
-                _, action, request = inbox.popleft()
-                action(request)
+                _, request = inbox.popleft()
+                request.group.enqueue(request)
             # Forming one step can free room for a micro-batch that was passed over.
             while batch := next((b for b in idle if b.decodes or b.ready or b.fetched), None):
                 if load := batch.schedule():
@@ -206,9 +229,9 @@ class Replica:
 
 
 def _steps_begun(elapsed: float, first: float, growth: float) -> int:
-    """How many steps of an arithmetic series began before some time; at least one."""
+    """How many steps of an arithmetic series began before some time."""
     elapsed -= INSTANT
     if elapsed <= first or not first:
-        return 1
+        return int(elapsed > 0)
     linear = first - growth / 2
     return ceil(2 * elapsed / (linear + sqrt(linear * linear + 2 * growth * elapsed)))

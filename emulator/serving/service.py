@@ -97,6 +97,7 @@ class Service:
         self._left = len(self.requests)
         self._unsent = self._servable()
         self.transfers = Transfers(self._env, deployment.cost)
+        self._front = deployment.cost.front
         self._handoff = Handoff(self.transfers)
 
         entrance = (deployment.prefill or deployment.decode).program.plan
@@ -178,7 +179,12 @@ class Service:
             request.source = Request(request.id, request.prompt, 1, request.path, measured=False)
             request.path = ()
             request = request.source
-        _send(request, self._route(request), now)
+        group = self._route(request)
+        replica, (intake, admit, each_token, _) = group.replica, self._front
+        replica.admitting_until = (
+            max(replica.admitting_until, now) + admit + each_token * request.prompt
+        )
+        _send(request, group, replica.admitting_until + intake)
 
     def _finished(self, request: Request) -> None:
         group = request.group
@@ -202,7 +208,7 @@ class Service:
             twin.group.in_flight -= 1
             twin.group.served += 1
             twin.group.reconsider()
-            _send(request, self._route_decode(request), twin.finished)
+            _send(request, self._route_decode(request), twin.finished + self._front.handoff)
 
     def _fetch(self, cohort: Cohort, request: Request) -> None:
         twin, request.source = request.source, None
@@ -218,7 +224,7 @@ class Service:
             source.release(twin)
             if source.waiting:
                 source.replica.wake(now)
-            target.replica.post(now, cohort.receive, request)
+            cohort.receive(request, now)
 
         self._handoff.start(source, target, request.prompt, arrived)
 
@@ -243,4 +249,4 @@ def _groups(replicas: list[Replica]) -> list[Group]:
 def _send(request: Request, group: Group, now: float) -> None:
     request.group = group
     group.in_flight += 1
-    group.replica.post(now, group.enqueue, request)
+    group.replica.post(now, request)

@@ -1,6 +1,7 @@
 """Ops that mix tokens, and what they keep between steps."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from runtime.graph.ops import Op
 from runtime.graph.tensors import Axis, Value, Weight
@@ -104,7 +105,9 @@ class Attention(Stateful):
         head_size = self.key_size + self.value_size
         decode_flops = 2 * self.heads.most * head_size
         prefill_flops = 2 * self.heads.most * (self.prefill_head_size or head_size)
-        return _scan(self, decode_flops, prefill_flops, self.cache_dtype, self.reach is not None)
+        family = "attention" if self.entry_size > self.key_size else "mla"
+        flops = (decode_flops, prefill_flops)
+        return _scan(self, family, *flops, self.cache_dtype, self.reach is not None)
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,9 @@ class Indexer(Stateful):
 
     def work(self) -> tuple[Work, ...]:
         flops = 2 * self.inputs[0].axis.width
-        return _scan(self, flops, flops, FP8, windowed=False)
+        # Rotating and quantising the heads, writing the key, and picking the best scores.
+        around = Work("other", Measure.TOKENS, bytes=self.row_bytes, launches=6)
+        return (*_scan(self, "attention", flops, flops, FP8, windowed=False), around)
 
 
 @dataclass(frozen=True)
@@ -159,22 +164,24 @@ class LinearAttention(Stateful):
         flops = 7 * self._state_elements
         decode_bytes = self.row_bytes + 2 * self.request_bytes
         return (
-            Work("attention", Measure.DECODES, flops, decode_bytes, launches=3),
-            Work("attention", Measure.PREFILL, flops, 3 * self.row_bytes, launches=3),
+            Work("attention", Measure.DECODES, flops, decode_bytes, launches=4),
+            Work("attention", Measure.PREFILL, flops, 4 * self.row_bytes, launches=8),
         )
 
 
 def _scan(
-    op: Stateful, decode_flops: int, prefill_flops: int, dtype: DType, windowed: bool
+    op: Stateful, family: str, decode_flops: int, prefill_flops: int, dtype: DType, windowed: bool
 ) -> tuple[Work, ...]:
     """The work of an op that reads its cache for each query; the FLOPs are for one cached token."""
     context = Measure.WINDOW_CONTEXT if windowed else Measure.CONTEXT
     pairs = Measure.WINDOW_PAIRS if windowed else Measure.PAIRS
-    new_bytes = op.row_bytes + op.token_bytes
+    new, heads, kv_heads = op.row_bytes + op.token_bytes, op.inputs[0].axis.most, op.kv_heads.most
+    decode = partial(Work, "attention", dtype=dtype, family=f"{family}_decode")
+    prefill = partial(Work, "attention", dtype=dtype, family=f"{family}_prefill")
     return (
-        Work("attention", Measure.DECODES, bytes=new_bytes),
-        Work("attention", Measure.PREFILL, bytes=new_bytes),
-        Work("attention", context, decode_flops, op.token_bytes, math=dtype.math, launches=0),
-        Work("attention", pairs, prefill_flops, math=dtype.math, launches=0),
-        Work("attention", Measure.PREFIX, bytes=0 if windowed else op.token_bytes, launches=0),
+        decode(Measure.DECODES, input_bytes=new, tasks=kv_heads),
+        prefill(Measure.PREFILL, input_bytes=new, tasks=heads),
+        decode(context, decode_flops, op.token_bytes, launches=0, scores=kv_heads),
+        prefill(pairs, prefill_flops, launches=0, scores=heads),
+        decode(Measure.PREFIX, bytes=0 if windowed else op.token_bytes, launches=0),
     )

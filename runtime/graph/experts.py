@@ -1,6 +1,7 @@
 """The mixture of experts."""
 
 from dataclasses import dataclass
+from functools import partial
 from math import comb
 from typing import Literal
 
@@ -50,18 +51,21 @@ class Experts(Op):
         return self.matrices[0].shards > 1
 
     def work(self) -> tuple[Work, ...]:
-        """For one token at one expert. The weights are read for each expert that is woken."""
-        x = self.inputs[0]
-        work = Work(
-            "experts",
-            Measure.STAGE_TOKENS,
+        """First for one token at one expert, whose weights are read if it is woken; then for
+        sorting each token that reaches the rank."""
+        (x, _), dtype = self.inputs, self.matrices[0].dtype
+        row_bytes = (3 * x.axis.width + 2 * self.ffn.width) * self.outputs[0].dtype.bytes
+        reached = hit_chances(self.experts, self.top_k)[0] if x.rows is Measure.STAGE_TOKENS else 1
+        work = partial(Work, "experts", Measure.STAGE_TOKENS, dtype=dtype, family="moe")
+        products = work(
             flops=6 * x.axis.width * self.ffn.width,
-            bytes=3 * x.row_bytes + 2 * self.ffn.width * x.dtype.bytes,
+            bytes=row_bytes,
             weight_bytes=sum(weight.bytes for weight in self.weights) / self.experts.most,
-            math=self.matrices[0].dtype.math,
             launches=4,  # sort, two grouped products, sum
+            depth=x.axis.width,
+            input_bytes=row_bytes,
         )
-        return (work,)
+        return products, work(tasks=reached * x.axis.width / 1024, launches=0)
 
 
 def hit_chances(experts: Axis, top_k: int) -> list[float]:

@@ -87,9 +87,15 @@ class Linear(Op):
         return (self._product(2 * self.inputs[0].axis.width * columns),)
 
     def _product(self, flops: int) -> Work:
-        weight_bytes = sum(weight.bytes for weight in self.weights)
-        math = self.matrices[0].dtype.math
-        return Work("matmul", self.rows, flops, self.row_bytes, weight_bytes, math)
+        (x,) = self.inputs
+        return Work(
+            *("matmul", self.rows, flops, self.row_bytes),
+            weight_bytes=sum(weight.bytes for weight in self.weights),
+            dtype=self.matrices[0].dtype,
+            family="gemm",
+            depth=flops / 2 / sum(value.axis.width for value in self.outputs),
+            input_bytes=x.row_bytes,
+        )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
 
-from topologies.dtypes import Math
+from topologies.dtypes import BF16, DType
 
 Category = Literal["matmul", "attention", "experts", "other", "host"]
 
@@ -49,6 +49,17 @@ class Work:
     bytes: float = 0
     weight_bytes: float = 0
     """Read once, however many units there are."""
-    math: Math = "bf16"
+    dtype: DType = BF16
+    """Of the weights or the cache."""
     launches: int = 1
     """Kernels that an engine starts for it; 0 for work that rides in another's kernel."""
+    family: str = "small"
+    """Of kernels that behave alike, and so share fitted efficiencies."""
+    depth: float = 0
+    """The length of the sum that one thread block works through alone."""
+    input_bytes: float = 0
+    """Activations that may be gone over again, to quantise or permute them."""
+    scores: float = 0
+    """Attention scores or keys, each of which costs more than its FLOPs."""
+    tasks: float = 0
+    """Pieces of work that a thread block must set up."""

@@ -1,7 +1,7 @@
 """Finding a model: a built-in shape, a folder, a `config.json` or a Hugging Face id."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,12 @@ class Model:
         return self.quantisation.overridden(weights, kv, moe=self.config.experts > 0)
 
     def graph(self, weights: str | None = None, kv: str | None = None) -> Graph:
-        graph = FAMILIES[self.config.family].build(self.config)
-        return quantise(graph, self.precision(weights, kv))
+        return _graph(self.config, self.precision(weights, kv))
+
+
+@lru_cache(maxsize=64)
+def _graph(config: ModelConfig, precision: Quantisation) -> Graph:
+    return quantise(FAMILIES[config.family].build(config), precision)
 
 
 def find_model(name: str | Path, *, files: bool = False) -> Model:

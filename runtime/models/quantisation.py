@@ -26,14 +26,16 @@ class Quantisation:
     """Modules that stay in bf16: a name, a glob, or `re:` and a regular expression."""
 
     def overridden(self, weights: str | None, kv: str | None, *, moe: bool) -> "Quantisation":
-        """With the user's formats. Published 4-bit MoE checkpoints narrow only their experts."""
+        """With the user's formats, applied as in published MoE checkpoints: fp8 has block scales,
+        nvfp4 leaves attention alone, and the other 4-bit formats narrow only the experts."""
         result = replace(self, kv=dtypes.FORMATS[kv]) if kv else self
         if weights is None or weights == self.experts.name:
             return result
-        dtype = dtypes.FORMATS[weights]
-        if moe and dtype.bits < 8:
+        dtype = dtypes.FP8_BLOCK if moe and weights == "fp8" else dtypes.FORMATS[weights]
+        if moe and weights in ("mxfp4", "int4"):
             return replace(result, experts=dtype)
-        return replace(result, matrices=dtype, experts=dtype, excluded=())
+        wide = ("self_attn", "linear_attn") if moe and weights == "nvfp4" else ()
+        return replace(result, matrices=dtype, experts=dtype, excluded=wide)
 
     def dtype(self, weight: Weight, layer: int) -> DType:
         if weight.role not in (Role.MATRIX, Role.EXPERT):

@@ -83,7 +83,7 @@ def test_scales_are_weighed_and_excluded_modules_stay_wide():
     )
     assert bits(find_model("openai/gpt-oss-20b").graph(), "experts") == {4.25}
     narrowed = find_model(DEEPSEEK).graph(weights="nvfp4")
-    assert (bits(narrowed, "{expert}"), bits(narrowed, "o_proj")) == ({4.5}, {8 + 32 / 128**2})
+    assert (bits(narrowed, "{expert}"), bits(narrowed, "o_proj")) == ({4.5}, {16})
     assert bits(find_model(LLAMA_70B).graph(weights="int4"), "proj") == {4.5}
 
 

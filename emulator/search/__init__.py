@@ -1,0 +1,1 @@
+"""Finding the best plan: screen every layout, then simulate the leaders."""

@@ -1,0 +1,27 @@
+"""What a search is for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from emulator.cost.roofline import Array, Numbers
+
+
+@dataclass(frozen=True)
+class Goal:
+    isl: float
+    """This and the next are means."""
+    osl: float
+    longest: int
+    ttft: float
+    """This and the next are limits in seconds, or infinite."""
+    tpot: float
+    percentile: float
+    rate: float | None
+    """Requests a second, if the fewest GPUs for that load are wanted."""
+    concurrency: int | None
+    """If it is held fixed."""
+
+    def strain(self, ttft: Numbers, tpot: Numbers) -> Array:
+        """At most 1 within the limits."""
+        return np.maximum(ttft / self.ttft, tpot / self.tpot)
