@@ -14,16 +14,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from emulator.commands.catalog import chips, models
+    from emulator.commands.report import report
     from emulator.commands.run import run
     from emulator.commands.simulate import simulate
     from reports.records import RunResult, SimulationResult
     from topologies.errors import SuperchipError
 
-__all__ = ["RunResult", "SimulationResult", "SuperchipError", "chips", "models", "run", "simulate"]
+__all__ = [
+    "RunResult",
+    "SimulationResult",
+    "SuperchipError",
+    "chips",
+    "models",
+    "report",
+    "run",
+    "simulate",
+]
 
 _HOMES = {
     "run": "emulator.commands.run",
     "simulate": "emulator.commands.simulate",
+    "report": "emulator.commands.report",
     "chips": "emulator.commands.catalog",
     "models": "emulator.commands.catalog",
     "RunResult": "reports.records",

@@ -42,6 +42,21 @@ def simulate(as_json: bool, **options: Any) -> None:
     _serve(emulator.simulate, options, as_json)
 
 
+@app.command(epilog="Example: superchip report tp4.json tp8.json --html comparison.html")
+def report(
+    results: Annotated[list[str], typer.Argument(help="Saved results.", metavar="RESULT.json...")],
+    html: Annotated[str | None, typer.Option(help="Write the page.", metavar="FILE")] = None,
+    figures: Annotated[str | None, typer.Option(help="Write PNG and SVG.", metavar="DIR")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show saved results, side by side if there are several."""
+    from reports.summaries import show_record
+
+    record = emulator.report(*results, html=html, figures=figures)
+    if as_json or not html:
+        _print(record, as_json, lambda: show_record(record))
+
+
 @app.command(epilog="Example: superchip chips gb200-nvl72")
 def chips(
     chip: Annotated[str | None, typer.Argument(help="A profile or a chip file.")] = None,

@@ -106,6 +106,12 @@ class ServingOptions:
     config: str | Path | None = option("Files", "These options as TOML or JSON; flags win.")
     save: str | Path | None = option("Files", "Write the result as JSON.")
     csv: str | Path | None = option("Files", "Write a row for each request.")
+    html: str | Path | None = option("Files", "Write the report as one page that works offline.")
+    figures: str | Path | None = option("Files", "A folder for its figures, as PNG and SVG.")
+    timeline: str | Path | None = option("Files", "Write a Chrome trace for Perfetto, op by op.")
+    timeline_window: str | None = option(
+        "Files", "START:END in simulated ms (default: from 0, as much as fits)."
+    )
 
 
 @dataclass(frozen=True)

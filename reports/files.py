@@ -28,6 +28,15 @@ def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
             raise SuperchipError(f"Cannot write {path}: permission denied.")
 
 
+def check_folder(folder: Path, outputs: list[Path]) -> None:
+    """The same for a folder, which is made later if it is not there."""
+    if not folder.exists():
+        check_outputs([folder], outputs)
+    elif not folder.is_dir() or not os.access(folder, os.W_OK):
+        why = "permission denied" if folder.is_dir() else "it is not a folder"
+        raise SuperchipError(f"Cannot write into {folder}: {why}.")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     special = path.exists() and not path.is_file()  # such as /dev/stdout, which cannot be replaced

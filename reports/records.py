@@ -6,11 +6,18 @@ from typing import Any, ClassVar, Literal
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, PrivateAttr, computed_field
 
+from reports.profile import Profile
 from topologies.chip import Chip
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def _repr_html_(self) -> str:
+        """For notebooks."""
+        from reports.page import fragment
+
+        return fragment(self)
 
 
 class Document(Record):
@@ -197,6 +204,7 @@ class SimulationResult(Document):
     step_time: list[StepTime]
     bottleneck: str | None
     stats: Stats
+    profile: Profile
 
     _requests: RequestTable | None = PrivateAttr(None)
 

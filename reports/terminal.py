@@ -7,11 +7,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from reports.records import PoolPlan, RunResult, SimulationResult
+from reports.records import Metrics, Output, PlanRecord, PoolPlan, RunResult, SimulationResult
 from topologies.units import format_bytes
 
 WIDTH = 100
 OUTPUTS_SHOWN = 16
+STATISTICS = ("mean", "median", "p90", "p99")
 
 
 def console() -> Console:
@@ -31,7 +32,8 @@ def table(
     """Columns are set to the right, but for those in `left`."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for number, title in enumerate(header):
-        grid.add_column(title, justify="left" if number in left else "right", overflow="fold")
+        heading = Text(printable(title))
+        grid.add_column(heading, justify="left" if number in left else "right", overflow="fold")
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
     return grid
@@ -57,22 +59,18 @@ def show_result(result: SimulationResult) -> None:
     terminal, metrics = console(), result.metrics
     if isinstance(result, RunResult):
         _show_outputs(terminal, result)
-    terminal.print(facts(_setting(result)))
+    terminal.print(facts(setting(result)))
     if metrics.mean_ttft_ms is not None:
-        kinds = ("mean", "median", "p90", "p99")
-        rows = (
-            (name.upper().ljust(10), *(figure(getattr(metrics, f"{k}_{name}_ms")) for k in kinds))
-            for name in ("ttft", "tpot", "itl", "e2el")
-        )
+        rows = ((name.ljust(10), *figures) for name, *figures in latency_rows(metrics))
         terminal.print()
-        terminal.print(table(("ms", *(kind.rjust(9) for kind in kinds)), rows))
+        terminal.print(table(("ms", *(kind.rjust(9) for kind in STATISTICS)), rows))
     terminal.print()
-    terminal.print(facts(_findings(result)))
+    terminal.print(facts(findings(result)))
 
 
 def _show_outputs(terminal: Console, result: RunResult) -> None:
     for output in result.outputs[:OUTPUTS_SHOWN]:
-        prompt = output.prompt or f"({len(output.prompt_token_ids)} random tokens) "
+        prompt = prompt_of(output)
         gap = "\n" if result.inputs.get("chat") else ""
         terminal.print(
             Text.assemble((printable(prompt), "bold"), gap, printable(output.text), "\n")
@@ -81,19 +79,41 @@ def _show_outputs(terminal: Console, result: RunResult) -> None:
         terminal.print(f"... and {hidden} more, which --json shows.\n")
 
 
+def prompt_of(output: Output) -> str:
+    return output.prompt or f"({len(output.prompt_token_ids)} random tokens) "
+
+
+def latency_rows(metrics: Metrics) -> list[tuple[str, ...]]:
+    return [
+        (name.upper(), *(figure(getattr(metrics, f"{kind}_{name}_ms")) for kind in STATISTICS))
+        for name in ("ttft", "tpot", "itl", "e2el")
+    ]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def gpu_range(gpus: range) -> str:
+    return f"GPUs {gpus[0]}-{gpus[-1]}" if len(gpus) > 1 else f"GPU {gpus[0]}"
+
+
+def layout(plan: PlanRecord) -> str:
+    if plan.prefill:
+        return f"decode {_degrees(plan)}; prefill {_degrees(plan.prefill)}"
+    return _degrees(plan)
+
+
 def _degrees(plan: PoolPlan) -> str:
     degrees = {"tp": plan.tp, "attention-dp": plan.attention_dp, "ep": plan.ep}
     degrees |= {"pp": plan.pp, "dp": plan.dp}
     return ", ".join(f"{name} {n}" for name, n in degrees.items() if n > 1 or name == "tp")
 
 
-def _setting(result: SimulationResult) -> Iterable[tuple[str, str]]:
+def setting(result: SimulationResult) -> Iterable[tuple[str, str]]:
     inputs, plan, metrics = result.inputs, result.plan, result.metrics
     yield "Model", f"{inputs['model']} ({inputs['weights']} weights, {inputs['kv']} KV cache)"
-    pools = _degrees(plan)
-    if plan.prefill:
-        pools = f"decode {pools}; prefill {_degrees(plan.prefill)}"
-    gpus = f"{plan.gpus:,} GPU{'s' * (plan.gpus > 1)}"
+    pools, gpus = layout(plan), counted(plan.gpus, "GPU")
     yield "Plan", f"{pools} on {gpus} of {result.hardware.name}, as {inputs['engine']}"
     if isinstance(result, RunResult):
         provider = result.provider
@@ -110,7 +130,7 @@ def _setting(result: SimulationResult) -> Iterable[tuple[str, str]]:
         yield "Failed", f"{failure.requests:,} x: the request {failure.reason}"
 
 
-def _findings(result: SimulationResult) -> Iterable[tuple[str, str]]:
+def findings(result: SimulationResult) -> Iterable[tuple[str, str]]:
     metrics, memory = result.metrics, result.memory
     if metrics.output_throughput:
         yield (

@@ -2,16 +2,22 @@
 
 import gc
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from emulator.arguments import parse
 from emulator.options import ServingOptions
+from emulator.results.timeline import recorder_for, write_timeline
+from emulator.serving.recorder import recording
 from reports import files
 from reports.records import SimulationResult
 
+if TYPE_CHECKING:
+    from reports.comparison import Reportable
+
+Place = str | Path | None
 P = ParamSpec("P")
 Options = TypeVar("Options")
 Result = TypeVar("Result")
@@ -30,7 +36,13 @@ def takes(
             if len(subject) > 1:
                 raise TypeError(f"{command.__name__}() takes only {first} by position")
             given |= dict.fromkeys([first], *subject) if subject else {}
-            return command(parse(cast(type[Options], kind), given))
+            options = parse(cast(type[Options], kind), given)
+            wanted = recorder_for(options) if isinstance(options, ServingOptions) else None
+            outer = recording.set(wanted)
+            try:
+                return command(options)
+            finally:
+                recording.reset(outer)
 
         front.__name__ = front.__qualname__ = command.__name__
         front.__doc__, front.__module__ = command.__doc__, command.__module__
@@ -42,9 +54,16 @@ def takes(
 
 
 def check_outputs(options: ServingOptions) -> None:
-    outputs = (options.save, options.csv)
+    outputs = (options.save, options.csv, options.html, options.timeline)
     inputs = (options.model, options.chip, options.trace, options.config)
-    files.check_outputs([Path(p) for p in outputs if p], [Path(p) for p in inputs if p])
+    check_paths(outputs, inputs, options.figures)
+
+
+def check_paths(outputs: Sequence[Place], inputs: Sequence[Place], folder: Place = None) -> None:
+    paths = [Path(p) for p in outputs if p]
+    files.check_outputs(paths, [Path(p) for p in inputs if p])
+    if folder:
+        files.check_folder(Path(folder), paths)
 
 
 def write_outputs(options: ServingOptions, result: SimulationResult) -> None:
@@ -52,6 +71,19 @@ def write_outputs(options: ServingOptions, result: SimulationResult) -> None:
         files.write_json(result, Path(options.save))
     if options.csv and result.requests:
         files.write_csv(result.requests, Path(options.csv))
+    if options.timeline and (recorder := recording.get()):
+        write_timeline(recorder, result.hardware, Path(options.timeline))
+    write_pages(result, options.html, options.figures)
+
+
+def write_pages(record: "Reportable", html: Place, figures: Place) -> None:
+    if html or figures:
+        from reports import page  # It loads matplotlib and Jinja.
+
+        if html:
+            page.write_page(record, Path(html))
+        if figures:
+            page.write_figures(record, Path(figures))
 
 
 @contextmanager

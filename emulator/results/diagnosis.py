@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 
-from emulator.results.statistics import Books, PoolName
+from emulator.results.statistics import Books
 from emulator.serving.service import Service
+from reports.profile import PoolName
 from reports.records import Metrics, StepTime
 from topologies.units import MS
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from emulator.options import ServingOptions
 from emulator.results.diagnosis import bottleneck, step_times
 from emulator.results.metrics import measure
+from emulator.results.profile import profile
 from emulator.results.statistics import HostUse, close_books, statistics
 from emulator.serving.service import Pool, Service
 from emulator.setup import Setup
@@ -17,7 +18,7 @@ from reports.records import Failure, KvTier, Memory, PlanRecord, PoolPlan, Simul
 
 Result = TypeVar("Result", bound=SimulationResult)
 
-FILE_OPTIONS = ("config", "save", "csv")
+FILE_OPTIONS = ("config", "save", "csv", "html", "figures", "timeline", "timeline_window")
 
 
 def build_result(
@@ -37,6 +38,7 @@ def build_result(
     gpus = sum(pool.program.plan.gpus for pool in pools)
     metrics, requests = measure(service, gpus)
     books = close_books(service)
+    stats = statistics(service, books, host, wall_seconds)
     inputs = asdict(options) | setup.resolved | workload.resolved
     failures = Counter(r.failure for r in service.requests if r.failure and r.measured)
 
@@ -56,7 +58,8 @@ def build_result(
         kv_tiers=_kv_tiers(service),
         step_time=step_times(books),
         bottleneck=bottleneck(service, books, metrics),
-        stats=statistics(service, books, host, wall_seconds),
+        stats=stats,
+        profile=profile(deployment.cost.cluster, books, requests, stats),
         **more,
     )
     result._requests = requests

@@ -2,18 +2,16 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from emulator.cost.ledger import Account
 from emulator.serving.fabric import LinkUse
 from emulator.serving.replica import Replica
 from emulator.serving.service import Service
+from reports.profile import PoolName
 from reports.records import GpuStats, LinkStats, ReplicaStats, Stats, StoreStats
 from runtime.graph.collectives import Collective
 from topologies.cluster import LinkKind
 from topologies.units import MS
-
-PoolName = Literal["aggregated", "decode", "prefill"]
 
 
 @dataclass(frozen=True)

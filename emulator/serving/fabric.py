@@ -1,7 +1,7 @@
 """Transfers that share links. Each link's bandwidth is divided evenly among those that cross it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -67,6 +67,10 @@ class LinkUse:
     seconds: float = 0.0
 
 
+Watcher = Callable[[float, float, dict[LinkKind, float], Iterable[Hashable]], None]
+"""Gets a transfer's start, its end, its bytes and the links that it crossed."""
+
+
 class Transfers:
     """The transfers that run beside the steps, as the timing mode has them, and their totals."""
 
@@ -76,6 +80,7 @@ class Transfers:
         self.use: defaultdict[LinkKind, LinkUse] = defaultdict(LinkUse)
         self.awaited = 0.0
         """Seconds that requests spent waiting for them."""
+        self.watcher: Watcher | None = None
         self._env, self._fabric = env, Fabric(env)
 
     def start(
@@ -100,6 +105,8 @@ class Transfers:
             if (crowding := arrival - now - alone) > 0:
                 for use in uses:
                     use.seconds += crowding
+            if self.watcher:
+                self.watcher(now, arrival, carried, demands)
             if done:
                 self.awaited += arrival - now
                 done(arrival)

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import simpy
 
 from emulator.cost.ledger import Ledger
+from emulator.cost.playback import Step
 from emulator.cost.pricing import Load, PricedProgram
 from emulator.cost.terms import Routes
 from emulator.serving.alarm import Alarm
@@ -18,7 +19,9 @@ from emulator.serving.cache import CacheShape
 from emulator.serving.engines import Engine
 from emulator.serving.fabric import Transfers
 from emulator.serving.group import Cohort, Group
+from emulator.serving.recorder import Tape
 from emulator.serving.request import Request
+from emulator.serving.sample import LoadSample
 from emulator.serving.swapping import Swapper
 from parallelism.placement import Placement
 
@@ -71,6 +74,8 @@ class Replica:
             group.cohorts += [batch.cohorts[group.index] for batch in self.batches]
             group.swapper = Swapper(group, hooks.transfers) if cache.tiers else None
         self.ledger = Ledger(priced)
+        self.sample = LoadSample()
+        self.tape: Tape | None = None
         self.gaps = bytearray()
         """Runs of gaps between tokens: the first, the growth, how many, for how many requests."""
         self.now = 0.0
@@ -117,6 +122,8 @@ class Replica:
         (batch,), inbox, env, coupled = self.batches, self._inbox, self.env, self._coupled
         price, note, alarm = self.priced.whole, self.ledger.note, self._alarm
         context_slope, near_slope = price.slopes[:2]
+        tape, until_sample, context_growth, near_growth = self.tape, 1, 0, 0
+        extra: list[float] = []
         while True:
             now = self.now
             if coupled and env.peek() <= now + INSTANT:
@@ -135,7 +142,7 @@ class Replica:
 
             seconds, steps, growth = price.seconds(load), 1, 0.0
             if self._values:
-                seconds += sum(self._execute(self._values, batch, load))
+                seconds += sum(extra := self._execute(self._values, batch, load))
             if self._jumps and not batch.chunks:
                 steps, context_growth, near_growth = batch.steady()
                 growth = context_slope * context_growth + near_slope * near_growth
@@ -145,12 +152,17 @@ class Replica:
                 self._jump, self._steps = (now, seconds, growth), steps
                 yield alarm.set(now + steps * (seconds + growth * (steps - 1) / 2))
                 self._jump, steps = None, self._steps
+            if tape:
+                contexts = context_growth, near_growth
+                tape.note_run(Step(now, load, extra), seconds, steps, growth, contexts)
             if steps > 1:
                 batch.step += steps - 1
                 half = (steps - 1) / 2
                 context, near = load[5] + context_growth * half, load[6] + near_growth * half
                 load = (*load[:5], context, near, 0, 0, 0, load[10])
             note(load, steps)
+            if not (until_sample := until_sample - 1):
+                until_sample = self.sample.take(load, steps)
             self.now = batch.complete(now + seconds, seconds + growth, growth, steps)
 
     def _serve_pipelined(self) -> Process:
@@ -159,6 +171,7 @@ class Replica:
         prices = self.priced.stages
         free_at = [0.0] * len(prices)
         extra = [0.0] * len(prices)
+        tape, until_sample = self.tape, 1
         idle = list(self.batches)
         flying: deque[tuple[float, MicroBatch]] = deque()
         while True:
@@ -180,6 +193,10 @@ class Replica:
                         end = free_at[stage] = max(end, free_at[stage]) + seconds
                         worked += seconds
                     self.overlap += worked - (end - busy_from)
+                    if tape:
+                        tape.note_pipelined(Step(now, load, extra), free_at)
+                    if not (until_sample := until_sample - 1):
+                        until_sample = self.sample.take(load, 1)
                     idle.remove(batch)
                     flying.append((end, batch))
 

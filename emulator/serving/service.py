@@ -14,6 +14,7 @@ from emulator.serving.engines import Engine
 from emulator.serving.fabric import Transfers
 from emulator.serving.group import Cohort, Group
 from emulator.serving.handoff import Handoff
+from emulator.serving.recorder import recording
 from emulator.serving.replica import Hooks, Process, Replica, Values
 from emulator.serving.request import Request
 from emulator.serving.router import ROUTERS
@@ -112,6 +113,8 @@ class Service:
         self.prefillers = self._start(deployment.prefill, hooks(self._prefilled))
         self._route = ROUTERS[deployment.router](_groups(self.prefillers or self.decoders))
         self._route_decode = ROUTERS[deployment.router](_groups(self.decoders))
+        if recorder := recording.get():
+            recorder.attach((self.decoders, self.prefillers), self.transfers)
 
     def run(self) -> None:
         if self._concurrency:

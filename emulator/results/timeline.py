@@ -1,0 +1,139 @@
+"""`--timeline`: the recorded steps and transfers, op by op, on a track for each GPU and link."""
+
+import heapq
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+
+from emulator.cost.playback import Visit, spans, visits
+from emulator.options import ServingOptions
+from emulator.results.labels import link_label, op_label
+from emulator.serving.group import Group
+from emulator.serving.recorder import Recorder, Tape, Transfer
+from reports.terminal import gpu_range
+from reports.trace import Slice, Track, write_trace
+from runtime.graph.graph import OUTSIDE
+from runtime.graph.work import Measure
+from topologies.chip import Chip
+from topologies.cluster import LinkKind
+from topologies.errors import SuperchipError
+from topologies.units import MS
+
+OPEN_WINDOW_EVENTS = 250_000
+MAX_EVENTS = 2_000_000
+
+log = logging.getLogger("superchip")
+
+
+def recorder_for(options: ServingOptions) -> Recorder | None:
+    window = options.timeline_window
+    if not options.timeline:
+        if window:
+            raise SuperchipError("--timeline-window needs a --timeline FILE.json.")
+        return None
+    if options.mode == "functional":
+        raise SuperchipError("--timeline needs a clock that moves. Use --mode timed or hybrid.")
+    try:
+        first, last = (window or ":").split(":")
+        start, stop = float(first or 0) * MS, float(last or math.inf) * MS
+    except ValueError:
+        start = stop = math.nan
+    if not 0 <= start < stop:
+        raise SuperchipError(
+            f"--timeline-window {window!r} is not START:END in simulated milliseconds, with START "
+            "before END. Write 2000:2100, or 2000: for as much as fits."
+        )
+    return Recorder(start, stop, OPEN_WINDOW_EVENTS if stop == math.inf else MAX_EVENTS)
+
+
+def write_timeline(recorder: Recorder, chip: Chip, path: Path) -> None:
+    tracks: list[Track] = []
+    streams: list[Iterable[Slice]] = []
+    for tape in recorder.tapes:
+        replica = tape.replica
+        stays = visits(replica.priced, replica.placement, tape.steps, tape.busy_until)
+        for stage in range(replica.placement.plan.pp):
+            lanes = _StageTracks(tape, stage, chip)
+            tracks += lanes.tracks
+            streams.append(lanes.slices([stay for stay in stays if stay.stage == stage]))
+    transfers = list(_transfer_slices(recorder.transfers, chip))
+    tracks += sorted(
+        {item.tracks[0] for item in transfers}, key=lambda t: (t.group, len(t.name), t)
+    )
+    merged = heapq.merge(*streams, transfers, key=attrgetter("start"))
+    write_trace(tracks, _within(recorder, merged), path)
+    if recorder.skipped_replicas:
+        log.warning("The timeline leaves out the last %s replicas.", recorder.skipped_replicas)
+
+
+def _within(recorder: Recorder, slices: Iterable[Slice]) -> Iterator[Slice]:
+    """Those that touch the window, until they are too many. Says what they cover."""
+    events, covered = 0, recorder.start
+    for item in slices:
+        if item.start >= recorder.stop or events + len(item.tracks) > recorder.max_events:
+            break
+        if item.end > recorder.start:
+            events += len(item.tracks)
+            covered = max(item.start, covered)
+            yield item
+    if not events:
+        end = max(tape.replica.now for tape in recorder.tapes)
+        log.warning("Nothing ran in the timeline's window. The last step ends at %g ms.", end / MS)
+    else:
+        log.warning(
+            "The timeline has %s events from %g to %g ms. --timeline-window chooses another part.",
+            *(f"{events:,}", recorder.start / MS, covered / MS),
+        )
+
+
+class _StageTracks:
+    """A stage's GPUs move in lockstep, so they share a track of steps and one for each link."""
+
+    def __init__(self, tape: Tape, stage: int, chip: Chip) -> None:
+        self._tape, priced, placement = tape, tape.replica.priced, tape.replica.placement
+        group, gpus = f"Replica on {gpu_range(placement.gpus)}", placement.stage(stage)
+        self._steps = Track(group, f"Steps of {gpu_range(gpus)}")
+        self._gpus = tuple(Track(group, f"GPU {gpu}") for gpu in gpus)
+        self._links = {
+            term.link: Track(group, f"{link_label(term.link, chip)} of {gpu_range(gpus)}")
+            for term in priced.terms[stage]
+            if term.link and priced.delays(term)
+        }
+        self.tracks = [self._steps, *self._gpus, *self._links.values()]
+
+    def slices(self, stays: list[Visit]) -> Iterator[Slice]:
+        for stay in stays:
+            load = self._tape.steps[stay.step].load
+            counts = {"prompt_tokens": load[Measure.PREFILL], "decodes": load[Measure.DECODES]}
+            kind = "prefill" if load[Measure.PREFILL] else "decode"
+            details: dict[str, object] = {"step": stay.step, **counts}
+            yield Slice(stay.start, stay.end, kind, "step", details, (self._steps,))
+            for (layer, name, category, link), alike in groupby(
+                spans(self._tape.replica.priced, stay),
+                lambda span: (span.layer, op_label(span.term), span.term.category, span.term.link),
+            ):
+                parts = list(alike)
+                details = {} if layer == OUTSIDE else {"layer": layer}
+                tracks = (*self._gpus, self._links[link]) if link else self._gpus
+                yield Slice(parts[0].start, parts[-1].end, name, category, details, tracks)
+
+
+def _transfer_slices(transfers: list[Transfer], chip: Chip) -> Iterator[Slice]:
+    """Slices on one track may not overlap, so transfers that run at once take separate lanes."""
+    lanes: defaultdict[LinkKind, list[tuple[float, int]]] = defaultdict(list)
+    for transfer in sorted(transfers, key=attrgetter("start")):
+        ports = (link[0] for link in transfer.links if isinstance(link, tuple))
+        groups = dict.fromkeys(port for port in ports if isinstance(port, Group))
+        ends = " to ".join(gpu_range(g.replica.placement.group(0, g.index)) for g in groups)
+        for link, size in transfer.carried.items():
+            free = lanes[link]
+            lane = heapq.heappop(free)[1] if free and free[0][0] <= transfer.start else len(free)
+            heapq.heappush(free, (transfer.end, lane))
+            name = link_label(link, chip)
+            track = Track(f"KV transfers over {name}", f"{name} lane {lane}")
+            details: dict[str, object] = {"bytes": round(size), "gpus": ends}
+            yield Slice(transfer.start, transfer.end, "KV transfer", link, details, (track,))
