@@ -26,7 +26,7 @@ def compare(named: list[tuple[str, Reportable]]) -> Comparison:
         raise SuperchipError(f"{len(named)} results are too many. The limit is {MAX_RESULTS}.")
     results = {}
     for letter, (name, record) in zip(ascii_uppercase, named, strict=False):
-        label = f"{letter}: {name}" if name else letter
+        label = f"{letter} ({name})" if name else letter
         result = record.best if isinstance(record, PlanResult) else record
         if not isinstance(result, SimulationResult):
             raise SuperchipError(

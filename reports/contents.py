@@ -1,6 +1,6 @@
 """Which sections, figures and tables each kind of record's page has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -14,7 +14,7 @@ from reports.profile import TypicalStep
 from reports.records import RunResult, SimulationResult
 from reports.search import PlanResult
 from reports.terminal import counted, figure
-from topologies.units import MS, ceil_div, format_bytes
+from topologies.units import MS, ceil_div
 
 OUTPUTS_SHOWN = 32
 CHARACTERS_SHOWN = 4000
@@ -64,41 +64,48 @@ def _steps(result: SimulationResult) -> Iterator[Block]:
     profile = result.profile
     for step in profile.steps:
         title = f"A typical {step.kind} step: {figure(step.ms)} ms"
-        draw = partial(steps.draw_timeline, result, step)
+        draw = partial(steps.draw_timeline, step)
         yield Chart(title, f"{step.kind}-step", draw, note=_about(result, step))
     for pool, ops in profile.ops.items():
         where = "" if pool == "aggregated" else f" in the {pool} pool"
         note = f"The mean of all steps{where}, {figure(sum(op.ms for op in ops))} ms."
         name = "time-by-op" + f"-{pool}" * bool(where)
         yield Chart(f"Time by op{where}", name, partial(steps.draw_ops, ops), note=note)
+    if len(result.step_time) > 1:
+        yield _mean_steps({step.pool: step.by_category_ms for step in result.step_time})
     if profile.steps:
-        note = "The typical steps' kernels under the data sheet's limits. Larger ones take longer."
+        note = "The typical steps' kernels, sized by time, under the data sheet's limits."
         yield Chart("Roofline", "roofline", partial(steps.draw_roofline, result), note=note)
+
+
+def _mean_steps(times: Mapping[str, Mapping[str, float]]) -> Chart:
+    return Chart("The mean step", "mean-step", partial(steps.draw_categories, times))
 
 
 def _about(result: SimulationResult, step: TypicalStep) -> str:
     work = [counted(step.prompt_tokens, "prompt token")] * bool(step.prompt_tokens)
     if step.decodes:
         work.append(f"{counted(step.decodes, 'decode')} at a context of {step.context_tokens:,}")
-    pool = result.plan.prefill if step.pool == "prefill" and result.plan.prefill else result.plan
-    note = " and ".join(work) + " in the busiest attention group" * (pool.attention_dp > 1) + "."
-    if pool.tp * pool.attention_dp > 1:
-        note += " A row's GPUs move in lockstep."
-    if pool.pp > 1 and (load := result.profile.load):
-        own = (replica for replica in result.stats.replica_stats if replica.pool == step.pool)
+    own = [replica for replica in result.stats.replica_stats if replica.pool == step.pool]
+    note = " and ".join(work) + " in the busiest attention group" * (
+        len(own[0].requests_by_group) > 1
+    )
+    if step.stage_gpus > 1:
+        note += ". A row's GPUs move in lockstep"
+    if len(step.stages) > 1 and (load := result.profile.load):
         busy = fmean(ms for replica in own for ms in replica.stage_busy_ms) * MS
-        shown = len(step.stages[0].starts_ms)
+        idle = 1 - busy / (load.interval_s * len(load.waiting))
         note += (
-            f" Shown: {counted(shown, 'such step')} entering an empty pipeline. Over the whole "
-            f"run a stage is idle {1 - busy / (load.interval_s * len(load.waiting)):.0%} of the time."
+            f". Shown: {counted(len(step.stages[0].starts_ms), 'such step')} entering an empty "
+            f"pipeline. Over the whole run, a stage is idle {idle:.0%} of the time"
         )
-    return note
+    return f"{note}."
 
 
 def _cluster(result: SimulationResult) -> Iterator[Block]:
     chip, plan = result.hardware, result.plan
     domains = counted(ceil_div(plan.gpus, chip.nvlink.domain_gpus), "NVLink domain")
-    note = f"{plan.gpus:,} x {chip.gpu.name} with {format_bytes(chip.gpu.hbm_bytes)}"
+    note = f"{plan.gpus:,} x {chip.gpu.name}"
     if plan.gpus > 1:
         note += f", {chip.tray.gpus} to a tray, in {domains}"
     note += f". {cluster.key_to(plan)}"
@@ -120,7 +127,7 @@ def _requests(result: SimulationResult) -> Iterator[Block]:
         if result.profile.latencies:
             note = "Requests by latency. The solid line is the median, and the dotted one p99."
             yield Chart("Latency", "latency", partial(requests.draw_latencies, result), note=note)
-        note = "Warm-up included. A request's tokens are spread evenly from its first to its last."
+        note = "With the warm-up. Each request's tokens are spread evenly."
         yield Chart("Load over time", "load", partial(requests.draw_load, load), note=note)
         yield Grid("", ("ms", *terminal.STATISTICS), terminal.latency_rows(result.metrics))
 
@@ -131,8 +138,8 @@ def _plan(search: PlanResult) -> Iterator[Section]:
         "estimates, and filled ones were simulated. The front keeps to the TTFT limit."
     )
     front = Chart("Pareto front", "pareto", partial(tradeoffs.draw_pareto, search), note=note)
-    ranking, *others = summaries.tables(search)
-    yield Section("The search", [ranking, front, *others])
+    tables = summaries.tables(search)
+    yield Section("The search", [*tables[:1], front, *tables[1:]])
     whose = "The winner" if search.meets_limits else "The closest plan"
     for section in _result(search.best):
         yield replace(section, title=f"{whose}: {section.title.lower()}")
@@ -162,7 +169,7 @@ def _comparison(comparison: Comparison) -> Iterator[Section]:
         for name, result in results.items()
         for step in result.step_time
     }:
-        charts.append(Chart("The mean step", "step", partial(steps.draw_categories, times)))
+        charts.append(_mean_steps(times))
     charts += [
         Chart(title, name, partial(requests.draw_cumulative, results, name))
         for name, title in requests.TITLES.items()

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from topologies.dtypes import Math
-
 PoolName = Literal["aggregated", "decode", "prefill"]
 
 
@@ -21,7 +19,6 @@ class Kernel:
 
     op: str
     category: str
-    math: Math
     flops: float
     hbm_bytes: float
     ms: float
@@ -41,6 +38,8 @@ class TypicalStep:
 
     kind: Literal["prefill", "decode"]
     pool: PoolName
+    first_gpu: int
+    stage_gpus: int
     prompt_tokens: int
     decodes: int
     context_tokens: int

@@ -8,10 +8,21 @@ from reports.blocks import Commands, Grid, Opening, Tile
 from reports.comparison import Comparison, Reportable
 from reports.records import Metrics, SimulationResult
 from reports.search import PlanResult, Point
-from reports.terminal import console, counted, facts, figure, layout, setting, show_result, table
+from reports.terminal import (
+    console,
+    counted,
+    facts,
+    figure,
+    layout,
+    printable,
+    setting,
+    show_result,
+    table,
+)
 from topologies.units import format_bytes
 
 ROWS_SHOWN = 15
+FRONT_SHOWN = 10
 QUANTITIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "output_throughput": "Throughput"}
 
 
@@ -32,7 +43,7 @@ def tables(record: PlanResult | ValidationResult | Comparison) -> list[Grid | Co
     blocks: list[Grid | Commands]
     match record:
         case PlanResult():
-            blocks = [ranking(record), losers(record), impossible(record), commands(record)]
+            blocks = [make(record) for make in (ranking, front, losers, impossible, commands)]
         case ValidationResult():
             blocks = [*error_tables(record), *exceptions(record)]
         case Comparison():
@@ -51,9 +62,10 @@ def show_record(record: Reportable) -> None:
         if isinstance(block, Grid):
             terminal.print(table(block.header, block.rows, block.left))
         else:
-            terminal.print(facts(block.pairs))
+            for label, line in block.pairs:  # Not folded, so that it can be copied.
+                terminal.print(printable(f"# {label}\n{line}"), soft_wrap=True)
         if block.note:
-            terminal.print(block.note)
+            terminal.print(block.note.strip())
 
 
 def _result_opening(result: SimulationResult) -> Opening:
@@ -112,6 +124,8 @@ def _tiles(metrics: Metrics) -> list[Tile]:
 def _plan_opening(search: PlanResult) -> Opening:
     best = _result_opening(search.best)
     screened = f"{counted(search.layouts, 'layout')} screened, {len(search.candidates)} simulated"
+    limits = [f"{n.upper()} {ms:,g} ms" for n in ("ttft", "tpot") if (ms := search.inputs.get(n))]
+    screened += f" under {' and '.join(limits)}" * bool(limits)
     return Opening(
         *("plan", best.title, f"{screened}; {workload(search.best)}", search.answer),
         *(best.bottleneck, best.tiles),
@@ -130,7 +144,7 @@ def _point_cells(point: Point, *, chip: bool) -> tuple[str, ...]:
     )
 
 
-_POINT_HEADER = ("Layout", "GPUs", "Users", "Tok/s /GPU", "Tok/s /user", "TTFT ms", "TPOT ms")
+_POINT_HEADER = ("Layout", "GPUs", "Users", "Tok/s\n/GPU", "Tok/s\n/user", "TTFT\nms", "TPOT\nms")
 
 
 def _several_chips(search: PlanResult) -> bool:
@@ -140,7 +154,7 @@ def _several_chips(search: PlanResult) -> bool:
 def ranking(search: PlanResult) -> Grid:
     chip = _several_chips(search)
     priced = any(c.cost_per_million_tokens is not None for c in search.candidates)
-    header = ("#", *_POINT_HEADER, "Tok/J", *["Cost /M tok"] * priced, "Verdict")
+    header = ("#", *_POINT_HEADER, "Tok\n/J", *["Cost\n/M tok"] * priced, "Verdict")
     rows = [
         (
             *(str(rank), *_point_cells(c, chip=chip), figure(c.tokens_per_joule)),
@@ -152,6 +166,13 @@ def ranking(search: PlanResult) -> Grid:
     winner = frozenset((0, column) for column in range(len(header)) if search.meets_limits)
     note = "Every figure is simulated. TTFT and TPOT are at the search's percentile."
     return Grid("Ranking", header, rows, (1, len(header) - 1), winner, note=note)
+
+
+def front(search: PlanResult) -> Grid:
+    chip, every = _several_chips(search), len(search.pareto) // FRONT_SHOWN + 1
+    rows = [_point_cells(estimate, chip=chip) for estimate in search.pareto[::every]]
+    note = "Estimates, not simulated." + f" One in {every} is listed." * (every > 1)
+    return Grid("Along the Pareto front", _POINT_HEADER, rows, note=note)
 
 
 def losers(search: PlanResult) -> Grid:
@@ -197,7 +218,7 @@ def _validation_opening(validation: ValidationResult) -> Opening:
         "validate",
         "Predicted against measured",
         counted(len(validation.predictions), "measurement"),
-        f"The median error is: {listed}." if overall else "No measurement could be predicted.",
+        f"Median errors: {listed}." if overall else "No measurement could be predicted.",
         tiles=[*tiles, Tile("Coverage", f"{validation.coverage:.1%}", "of the rows")],
         failed=not overall,
     )
@@ -205,7 +226,7 @@ def _validation_opening(validation: ValidationResult) -> Opening:
 
 def error_tables(validation: ValidationResult) -> list[Grid]:
     names = [name for name in QUANTITIES if name in overall_errors(validation)]
-    titles = [f"{QUANTITIES[name]} {kind}" for name in names for kind in ("median", "mean", "p90")]
+    titles = [f"{QUANTITIES[name]}\n{kind}" for name in names for kind in ("median", "mean", "p90")]
 
     def cells(errors: Errors | None) -> list[str]:
         return (
@@ -249,7 +270,9 @@ def _comparison_opening(comparison: Comparison) -> Opening:
     answer = f"{best} makes the most of a GPU, with {figure(rates[best])} tokens/s"
     answer += f": {rates[best] / rates[others[0]]:.2f} times {others[0]}." if others else "."
     tiles = [Tile(name, figure(rate), "tokens/s per GPU") for name, rate in rates.items()]
-    return Opening("report", models, subtitle, answer, f"{best}. {timed[best].bottleneck}", tiles)
+    return Opening(
+        "report", models, subtitle, answer, f"For {best}. {timed[best].bottleneck}", tiles
+    )
 
 
 def side_by_side(comparison: Comparison) -> Grid:

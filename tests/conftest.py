@@ -1,10 +1,13 @@
 import json
+import logging
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from emulator.cli import main
 from runtime.providers.webgpu.device import NoAdapterError, open_device
 from runtime.weights import hub, text
 from tests.support import TINY
@@ -75,3 +78,18 @@ def tiny(tmp_path_factory):
         return path
 
     return write
+
+
+@pytest.fixture
+def superchip(monkeypatch, capsys):
+    """Runs the command, and returns its exit status, stdout and stderr."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["superchip", *map(str, arguments)])
+        monkeypatch.setattr(logging.getLogger("superchip"), "handlers", [])
+        monkeypatch.setattr(logging.getLogger("superchip"), "propagate", True)
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return call

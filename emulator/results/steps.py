@@ -14,7 +14,6 @@ from emulator.results.labels import op_label
 from emulator.results.statistics import Books
 from reports.profile import Kernel, OpTime, StageTimeline, TypicalStep
 from runtime.graph.work import Measure
-from topologies.dtypes import Math
 from topologies.units import MS
 
 MAX_MICRO_BATCHES = 8
@@ -49,6 +48,8 @@ def _step(kind: Literal["prefill", "decode"], book: Books, load: Load) -> Typica
     return TypicalStep(
         kind=kind,
         pool=book.pool,
+        first_gpu=replica.placement.first_gpu,
+        stage_gpus=replica.placement.plan.stage_gpus,
         prompt_tokens=int(load[Measure.PREFILL]),
         decodes=int(decodes),
         context_tokens=round(load[Measure.CONTEXT] / decodes) if decodes else 0,
@@ -69,7 +70,6 @@ def _ops(prices: Prices) -> tuple[OpTime, ...]:
 
 def _kernels(stays: list[Visit], load: Load) -> list[Kernel]:
     totals: defaultdict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
-    maths: dict[tuple[str, str], Math] = {}
     for term, seconds in (item for stay in stays for item in stay.prices.items()):
         if isinstance(term, KernelTerm):
             units, reads = float(load[term.per]), 1.0
@@ -80,6 +80,4 @@ def _kernels(stays: list[Visit], load: Load) -> list[Kernel]:
             total[0] += runs * units * work.flops
             total[1] += runs * (units * work.bytes + reads * work.weight_bytes)
             total[2] += runs * seconds / MS
-            if work.flops:
-                maths[key] = work.math
-    return [Kernel(*key, math, *totals[key]) for key, math in maths.items()]
+    return [Kernel(*key, *total) for key, total in totals.items() if all(total)]

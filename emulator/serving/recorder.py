@@ -10,6 +10,7 @@ from emulator.cost.pricing import Load
 from emulator.serving.fabric import Transfers
 from runtime.graph.work import Measure
 from topologies.cluster import LinkKind
+from topologies.units import ceil_div
 
 if TYPE_CHECKING:
     from emulator.serving.replica import Replica
@@ -42,9 +43,11 @@ class Recorder:
             count = max(MAX_POOL_GPUS // len(pool[0].placement.gpus), 1)
             chosen += pool[:count]
             self.skipped_replicas += len(pool[count:])
+        # A replica may run ahead of the others, so each is limited on its own, with room to be
+        # busier than they are.
+        share = self.max_events // ceil_div(len(chosen), 4)
         for replica in chosen:
-            # Replicas need not keep pace with each other, so each has its own share of the events.
-            steps = self.max_events // len(chosen) // _least_events(replica)
+            steps = share // _least_events(replica)
             replica.tape = Tape(self, replica, steps + len(replica.batches))
             self.tapes.append(replica.tape)
         transfers.watcher = self._transferred

@@ -41,7 +41,7 @@ def draw_cumulative(results: Mapping[str, SimulationResult], name: str, figure: 
     axes.set(xscale="log", xlabel="ms", ylabel="% of requests within", ylim=(0, 102))
     axes.grid()
     plain_ticks(axes.xaxis)
-    legend(figure, colours, columns=2)
+    legend(figure, colours)
 
 
 def draw_load(load: LoadOverTime, figure: Figure) -> None:

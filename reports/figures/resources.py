@@ -53,7 +53,7 @@ def draw_links(links: Sequence[LinkLoad], figure: Figure) -> None:
     axes = _gauges(figure, len(links))
     for row, link in enumerate(links):
         share = link.gb_per_s / link.peak_gb_per_s
-        rate = f"{link.gb_per_s:.2f}" if link.gb_per_s < 1 else number(link.gb_per_s)
+        rate = "under 0.1" if link.gb_per_s < 0.1 else number(link.gb_per_s)
         use = f"{format_bytes(link.bytes)} in all; {rate} of {link.peak_gb_per_s:g} GB/s"
         _caption(axes, row, label(link.link, 20), f"{use}, {share:.1%}")
         axes.barh(row, share, 0.42, color=ORANGE)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,8 +10,17 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from reports.figures import style
-from reports.figures.style import FAINT, INK, MUTED, category_legend, colour_of, label, plain_ticks
+from reports.figures.style import (
+    FAINT,
+    GREY,
+    INK,
+    MUTED,
+    category_legend,
+    colour_of,
+    in_order,
+    label,
+    plain_ticks,
+)
 from reports.profile import OpTime, TypicalStep
 from reports.records import SimulationResult
 from reports.terminal import figure as number
@@ -19,18 +28,16 @@ from reports.terminal import gpu_range
 from topologies.units import GB, MS, TERA
 
 OPS_SHOWN = 12
-LINKS = ("nvlink", "network", "host", "offload")
-"""The categories whose time is spent on a link."""
+ROW = 0.84
+"""The share of its height that a stage's row fills."""
 
 
-def draw_timeline(result: SimulationResult, step: TypicalStep, figure: Figure) -> None:
+def draw_timeline(step: TypicalStep, figure: Figure) -> None:
     stages = len(step.stages)
-    height = min(0.6 + 0.3 * stages, 3.4)
+    height = min(0.75 + 0.25 * stages, 3.4)
     figure.set_figheight(height + 2.35)
     whole, closeup = figure.subplots(2, height_ratios=(height, 0.95))
-    pool = result.plan.prefill if step.pool == "prefill" and result.plan.prefill else result.plan
-    first = result.plan.gpus - pool.gpus if step.pool == "prefill" else 0
-    size = pool.tp * pool.attention_dp
+    first, size = step.first_gpu, step.stage_gpus
     names = [gpu_range(range(first + s * size, first + (s + 1) * size)) for s in range(stages)]
     _draw_stages(whole, step, names)
     commonest = Counter(block for stage in step.stages for block in stage.blocks[1:-1])
@@ -40,32 +47,38 @@ def draw_timeline(result: SimulationResult, step: TypicalStep, figure: Figure) -
 
 
 def _draw_stages(axes: Axes, step: TypicalStep, names: list[str]) -> None:
-    """A row for each stage. Time on a link hangs below the row, so that it shows however brief."""
+    """A row for each stage. Ops are thinner than a pixel, so each category of the layers has a
+    lane of its own in the row, where its colour does not blend with the others."""
+    inner = {block for stage in step.stages for block in stage.blocks[1:-1]}
+    lanes = in_order(op.category for block in sorted(inner) for op in step.blocks[block])
+    lane = ROW / len(lanes)
+    bands = {name: (at * lane, (at + 1) * lane) for at, name in enumerate(lanes)}
     corners: defaultdict[str, list[list[tuple[float, float]]]] = defaultdict(list)
-    end = 0.0
-    for row, stage in enumerate(step.stages):
-        ops = [op for block in stage.blocks for op in step.blocks[block]]
-        offsets = [0.0, *accumulate(op.ms for op in ops)]
+    lengths = [sum(op.ms for b in stage.blocks for op in step.blocks[b]) for stage in step.stages]
+    end = step.stages[-1].starts_ms[-1] + lengths[-1]
+    for row, (stage, length) in enumerate(zip(step.stages, lengths, strict=True)):
+        ops, top = [op for block in stage.blocks for op in step.blocks[block]], row - ROW / 2
         for start in stage.starts_ms:
-            for op, offset in zip(ops, offsets, strict=False):
-                left, right = start + offset, start + offset + op.ms
-                top, bottom = row - 0.36, row + (0.46 if op.category in LINKS else 0.28)
-                box = [(left, top), (right, top), (right, bottom), (left, bottom)]
-                corners[op.category].append(box)
-        end = max(end, stage.starts_ms[-1] + offsets[-1])
-        if len(stage.starts_ms) > 1:
-            axes.vlines(stage.starts_ms[1:], row - 0.36, row + 0.46, "white", lw=1.4, zorder=3)
-    rows = range(len(names))
-    if len(names) > 1:
-        axes.barh([row - 0.04 for row in rows], end, 0.64, color=FAINT, zorder=0)
+            edges = pairwise(accumulate((op.ms for op in ops), initial=start))
+            for op, (left, right) in zip(ops, edges, strict=True):
+                high, low = (top + depth for depth in bands.get(op.category, (0, ROW)))
+                corners[op.category].append(
+                    [(left, high), (right, high), (right, low), (left, low)]
+                )
+        if len(names) > 1:
+            axes.broken_barh([(0, end)], (top, ROW), fc=FAINT, zorder=0)
+            stays = [(start, length) for start in stage.starts_ms]
+            axes.broken_barh(stays, (top, ROW), fc="white", zorder=0.5)
+            axes.broken_barh(stays, (top, ROW), fc="none", ec=MUTED, lw=0.5, zorder=3)
     for category, boxes in corners.items():
         # Thousands of slivers would make a large SVG, and snapped to pixels they would flicker.
-        slivers = PolyCollection(np.array(boxes), fc=colour_of(category), lw=0, snap=False)
+        slivers = PolyCollection(boxes, color=colour_of(category), lw=0.15, snap=False)
         slivers.set_rasterized(True)
         axes.add_collection(slivers, autolim=False)
+    rows = range(len(names))
     every = len(names) // 17 + 1
     axes.set_yticks(rows[::every], names[::every])
-    axes.set(xlim=(0, end), ylim=(len(names) - 0.45, -0.45))
+    axes.set(xlim=(0, end), ylim=(len(names) - 0.5, -0.5))
     axes.set_title("The whole step, ms")
     _bare_left(axes)
     plain_ticks(axes.xaxis)
@@ -108,9 +121,9 @@ def draw_ops(ops: Sequence[OpTime], figure: Figure) -> None:
 
 def draw_categories(steps: Mapping[str, Mapping[str, float]], figure: Figure) -> None:
     """Milliseconds by category, in a bar for each name."""
-    figure.set_figheight(1.3 + 0.45 * len(steps))
+    figure.set_figheight(max(1.0 + 0.4 * len(steps), 2.8))
     axes = figure.subplots()
-    categories = list(dict.fromkeys(name for step in steps.values() for name in step))
+    categories = in_order(name for step in steps.values() for name in step)
     rows, lefts = range(len(steps)), np.zeros(len(steps))
     for category in categories:
         times = [step.get(category, 0) for step in steps.values()]
@@ -130,16 +143,18 @@ def draw_roofline(result: SimulationResult, figure: Figure) -> None:
     points = [(step, kernel) for step in result.profile.steps for kernel in step.kernels]
     intensities = [kernel.flops / kernel.hbm_bytes for _, kernel in points]
     speeds = [kernel.flops / (kernel.ms * MS) / TERA for _, kernel in points]
-    maths = sorted({kernel.math for _, kernel in points})
-    peaks = {gpu.flops(math) / TERA: math for math in reversed(maths)}
+    rated = {"bf16": gpu.bf16_tflops, "fp8": gpu.fp8_tflops, "fp4": gpu.fp4_tflops}
+    peaks = {peak: math for math, peak in rated.items() if peak}
     slope = gpu.hbm_gb_per_s * GB / TERA
     low, high = min(*intensities, min(peaks) / slope) / 3, max(*intensities, max(peaks) / slope) * 5
-    axes.set(xscale="log", yscale="log", xlim=(low, high), ylim=(min(speeds) / 3, max(peaks) * 2.5))
+    floor = min(min(speeds) / 2, low * slope)
+    axes.set(xscale="log", yscale="log", xlim=(low, high), ylim=(floor, max(peaks) * 2))
     for peak, math in peaks.items():
         axes.plot([low, peak / slope, high], [low * slope, peak, peak], color=MUTED, lw=1.1)
         text = f"{math} {number(peak)}"
         axes.annotate(text, (high, peak), (0, 2), textcoords="offset points", ha="right", size=8)
-    axes.text(0.02, 0.97, f"HBM {number(slope)} TB/s", transform=axes.transAxes, va="top", size=8)
+    knee, text = (min(peaks) / slope, min(peaks)), f"HBM {number(slope)} TB/s"
+    axes.annotate(text, knee, (-14, -2), textcoords="offset points", ha="right", size=8)
 
     for (step, kernel), x, y in zip(points, intensities, speeds, strict=True):
         colour, area = colour_of(kernel.category), 14 + 420 * kernel.ms / step.ms
@@ -148,7 +163,7 @@ def draw_roofline(result: SimulationResult, figure: Figure) -> None:
             offset = (area**0.5 / 2 + 2, -(area**0.5) / 2 - 5)
             axes.annotate(label(kernel.op), (x, y), offset, textcoords="offset points", size=8)
     kinds = [step.kind for step in result.profile.steps]
-    shapes = [Line2D([], [], marker=markers[kind], ls="", color=style.GREY) for kind in kinds]
+    shapes = [Line2D([], [], marker=markers[kind], ls="", color=GREY) for kind in kinds]
     axes.legend(shapes, kinds, loc="lower right")
     axes.set(xlabel="FLOPs per byte of HBM traffic", ylabel="TFLOP/s")
     axes.grid()

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 from zlib import crc32
 
@@ -15,6 +15,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from reports.blocks import Chart
 from reports.terminal import printable
+from topologies.units import ceil_div
 
 WIDTH = 5.0
 """Inches. Two figures fit beside each other, and one is still legible on a phone."""
@@ -35,6 +36,8 @@ _CATEGORIES = {
     "overhead": "#46505e",
 }
 _SPARE = (SKY, "#7a4b3a", "#b5bd38")
+_DPI = {"png": 240, "svg": 160}
+"""In an SVG, of the parts that have too many shapes to stay vectors."""
 
 _STYLE: dict[Any, Any] = {
     "font.sans-serif": ["Arial", "Liberation Sans", "Helvetica", "DejaVu Sans"],
@@ -72,7 +75,7 @@ def render(chart: Chart, *formats: Literal["png", "svg"]) -> list[bytes]:
         images = []
         for kind in formats:
             image = io.BytesIO()
-            figure.savefig(image, format=kind, dpi=240, metadata={"Date": None})
+            figure.savefig(image, format=kind, dpi=_DPI[kind], metadata={"Date": None})
             images.append(image.getvalue())
         return images
 
@@ -92,22 +95,31 @@ def label(text: str, most: int = 28) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
-def legend(figure: Figure, colours: Mapping[str, Any], columns: int = 5) -> None:
+def legend(figure: Figure, colours: Mapping[str, Any]) -> None:
+    """In as few rows as fit."""
+    names = list(map(label, colours))
+    inches = [0.33 + 0.052 * len(name) for name in names]
+    columns = len(names) if sum(inches) < WIDTH else int(WIDTH / max(inches))
+    columns = ceil_div(len(names), ceil_div(len(names), columns))
     handles = [Patch(facecolor=colour) for colour in colours.values()]
-    figure.legend(handles, list(map(label, colours)), loc="outside lower center", ncols=columns)
+    figure.legend(handles, names, loc="outside lower center", ncols=columns)
 
 
-def category_legend(figure: Figure, categories: Sequence[str], **more: str) -> None:
-    """In the same order in every figure."""
-    known = [name for name in _CATEGORIES if name in categories]
-    legend(figure, {name: colour_of(name) for name in (*known, *categories)} | more)
+def in_order(categories: Iterable[str]) -> list[str]:
+    """Each once, and in the same order in every figure."""
+    present = dict.fromkeys(categories)
+    return list(dict.fromkeys([name for name in _CATEGORIES if name in present]) | present)
+
+
+def category_legend(figure: Figure, categories: Iterable[str], **more: str) -> None:
+    legend(figure, {name: colour_of(name) for name in in_order(categories)} | more)
 
 
 def plain_ticks(axis: Axis, *, integer: bool = False, most: int = 5) -> None:
     """Call it when the axis has its scale and its data."""
     low, high = axis.get_view_interval()
     if axis.get_scale() == "log" and high > 4 * low:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,), numticks=9))
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 500 * low else (1,), numticks=9))
     else:
         axis.set_major_locator(MaxNLocator(most, steps=(1, 2, 5, 10), integer=integer))
     axis.set_minor_locator(NullLocator())

@@ -39,7 +39,7 @@ def draw_results(results: Mapping[str, SimulationResult], figure: Figure) -> Non
         if user and gpu:
             axes.plot(user, gpu, "o", ms=9, c=colours[name], mec="w")
     _finish(axes)
-    legend(figure, colours, columns=2)
+    legend(figure, colours)
 
 
 def _places(points: Sequence[Point]) -> tuple[list[float], list[float]]:

@@ -1,6 +1,5 @@
 import csv
 import json
-import logging
 import subprocess
 import sys
 
@@ -8,29 +7,13 @@ import pytest
 import wgpu
 
 import emulator
-from emulator.cli import main
 from runtime.providers.webgpu import device as devices
 from runtime.providers.webgpu import provider as webgpu
 
 SMALL = "Qwen/Qwen3-0.6B"
 
 
-@pytest.fixture
-def superchip(monkeypatch, capsys):
-    """Runs the command, and returns its exit status, stdout and stderr."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["superchip", *map(str, arguments)])
-        monkeypatch.setattr(logging.getLogger("superchip"), "handlers", [])
-        monkeypatch.setattr(logging.getLogger("superchip"), "propagate", True)
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return call
-
-
-@pytest.mark.parametrize("command", ["run", "simulate", "chips", "models"])
+@pytest.mark.parametrize("command", ["run", "simulate", "report", "chips", "models"])
 def test_help_has_an_example(superchip, command):
     status, out, _ = superchip(command, "--help")
     assert status == 0
