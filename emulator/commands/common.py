@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from emulator.arguments import parse
 from emulator.options import ServingOptions
-from emulator.results.timeline import recorder_for, write_timeline
-from emulator.serving.recorder import recording
+from emulator.serving.recorder import recorder_for, recording
 from reports import files
 from reports.records import SimulationResult
 
@@ -37,6 +36,7 @@ def takes(
                 raise TypeError(f"{command.__name__}() takes only {first} by position")
             given |= dict.fromkeys([first], *subject) if subject else {}
             options = parse(cast(type[Options], kind), given)
+            # Like the progress reporter, it reaches the scheduler without each command's help.
             wanted = recorder_for(options) if isinstance(options, ServingOptions) else None
             outer = recording.set(wanted)
             try:
@@ -72,6 +72,8 @@ def write_outputs(options: ServingOptions, result: SimulationResult) -> None:
     if options.csv and result.requests:
         files.write_csv(result.requests, Path(options.csv))
     if options.timeline and (recorder := recording.get()):
+        from emulator.results.timeline import write_timeline
+
         write_timeline(recorder, result.hardware, Path(options.timeline))
     write_pages(result, options.html, options.figures)
 

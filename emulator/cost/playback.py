@@ -119,7 +119,8 @@ def spans(priced: PricedProgram, visit: Visit) -> Iterator[Span]:
 def _prices(priced: PricedProgram, stage: int, steps: Sequence[Step]) -> list[Prices]:
     prices: list[Prices] = [{} for _ in steps]
     measures = np.array([step.load for step in steps], float).reshape(-1, len(Measure)).T
-    for term in filter(priced.delays, priced.terms[stage]):
+    present = [row.any() for row in measures]
+    for term in (t for t in priced.terms[stage] if present[t.per] and priced.delays(t)):
         for own, seconds in zip(prices, term.parts(measures[term.per]).seconds, strict=True):
             if seconds:
                 own[term] = float(seconds)

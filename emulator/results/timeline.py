@@ -2,7 +2,6 @@
 
 import heapq
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -10,7 +9,6 @@ from operator import attrgetter
 from pathlib import Path
 
 from emulator.cost.playback import Visit, spans, visits
-from emulator.options import ServingOptions
 from emulator.results.labels import link_label, op_label
 from emulator.serving.group import Group
 from emulator.serving.recorder import Recorder, Tape, Transfer
@@ -20,34 +18,9 @@ from runtime.graph.graph import OUTSIDE
 from runtime.graph.work import Measure
 from topologies.chip import Chip
 from topologies.cluster import LinkKind
-from topologies.errors import SuperchipError
 from topologies.units import MS
 
-OPEN_WINDOW_EVENTS = 250_000
-MAX_EVENTS = 2_000_000
-
 log = logging.getLogger("superchip")
-
-
-def recorder_for(options: ServingOptions) -> Recorder | None:
-    window = options.timeline_window
-    if not options.timeline:
-        if window:
-            raise SuperchipError("--timeline-window needs a --timeline FILE.json.")
-        return None
-    if options.mode == "functional":
-        raise SuperchipError("--timeline needs a clock that moves. Use --mode timed or hybrid.")
-    try:
-        first, last = (window or ":").split(":")
-        start, stop = float(first or 0) * MS, float(last or math.inf) * MS
-    except ValueError:
-        start = stop = math.nan
-    if not 0 <= start < stop:
-        raise SuperchipError(
-            f"--timeline-window {window!r} is not START:END in simulated milliseconds, with START "
-            "before END. Write 2000:2100, or 2000: for as much as fits."
-        )
-    return Recorder(start, stop, OPEN_WINDOW_EVENTS if stop == math.inf else MAX_EVENTS)
 
 
 def write_timeline(recorder: Recorder, chip: Chip, path: Path) -> None:

@@ -1,5 +1,6 @@
 """The steps and transfers that fall into a window of simulated time, kept for `--timeline`."""
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -7,14 +8,19 @@ from typing import TYPE_CHECKING
 
 from emulator.cost.playback import Step
 from emulator.cost.pricing import Load
+from emulator.options import ServingOptions
 from emulator.serving.fabric import Transfers
 from runtime.graph.work import Measure
 from topologies.cluster import LinkKind
-from topologies.units import ceil_div
+from topologies.errors import SuperchipError
+from topologies.units import MS, ceil_div
 
 if TYPE_CHECKING:
     from emulator.serving.replica import Replica
 
+MAX_EVENTS = 2_000_000
+OPEN_WINDOW_EVENTS = 250_000
+"""For a window with no end."""
 MAX_POOL_GPUS = 256
 """Of a larger pool, only the first replicas are recorded."""
 
@@ -103,6 +109,27 @@ class Tape:
         if wanted := step.issued < self.recorder.stop:
             self.steps.append(step)
         return wanted
+
+
+def recorder_for(options: ServingOptions) -> Recorder | None:
+    window = options.timeline_window
+    if not options.timeline:
+        if window:
+            raise SuperchipError("--timeline-window needs a --timeline FILE.json.")
+        return None
+    if options.mode == "functional":
+        raise SuperchipError("--timeline needs a clock that moves. Use --mode timed or hybrid.")
+    try:
+        first, last = (window or ":").split(":")
+        start, stop = float(first or 0) * MS, float(last or math.inf) * MS
+    except ValueError:
+        start = stop = math.nan
+    if not 0 <= start < stop:
+        raise SuperchipError(
+            f"--timeline-window {window!r} is not START:END in simulated milliseconds, with START "
+            "before END. Write 2000:2100, or 2000: for as much as fits."
+        )
+    return Recorder(start, stop, OPEN_WINDOW_EVENTS if stop == math.inf else MAX_EVENTS)
 
 
 def _least_events(replica: "Replica") -> int:

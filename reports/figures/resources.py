@@ -37,7 +37,8 @@ def draw_memory(result: SimulationResult, figure: Figure) -> None:
 
     axes = _gauges(figure, len(tiers))
     for row, (name, capacity, parts) in enumerate(tiers):
-        _caption(axes, row, name, format_bytes(capacity))
+        used = sum(size for part, size in parts.items() if part != "reserve")
+        _caption(axes, row, name, f"{format_bytes(used)} of {format_bytes(capacity)}")
         left = 0.0
         for part, size in parts.items():
             share = size / capacity

@@ -91,7 +91,7 @@ def _draw_layer(axes: Axes, ops: list[OpTime]) -> None:
     axes.barh(0, widths, 1, lefts, color=colours, edgecolor="white", linewidth=0.5)
     for op, left, width in zip(ops, lefts, widths, strict=True):
         if (share := width / total) > 0.027:
-            name = label(op.op, 18)
+            name = label(op.op.removesuffix(f" ({op.category})"), 18)
             upright = share > 0.0165 * len(name)
             ink = INK if op.category in ("other", "nvlink") else "white"
             text = axes.text(left + width / 2, 0, name, ha="center", va="center", color=ink)

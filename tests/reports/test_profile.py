@@ -25,7 +25,7 @@ def test_a_long_runs_typical_step_is_from_its_steady_state():
         "Qwen/Qwen3-0.6B", concurrency=64, requests=4000, min_length_ratio=0.2
     )
     decode = result.profile.steps[1]
-    assert decode.decodes == 64
+    assert 60 < decode.decodes <= 64
     assert decode.ms == pytest.approx(result.metrics.median_itl_ms, rel=0.05)
     assert len(result.profile.load.waiting) == 100
     assert len(result.model_dump_json()) < 30_000

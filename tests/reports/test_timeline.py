@@ -5,7 +5,6 @@ from itertools import pairwise
 import pytest
 
 import emulator
-from emulator.results import timeline
 from emulator.serving import recorder
 from tests.support import MOE
 
@@ -88,7 +87,7 @@ def test_kv_transfers_are_on_link_tracks(traced):
 
 def test_events_and_replicas_are_bounded(traced, monkeypatch, caplog):
     _, whole = traced(dp=8, requests=40)
-    monkeypatch.setattr(timeline, "OPEN_WINDOW_EVENTS", 1000)
+    monkeypatch.setattr(recorder, "OPEN_WINDOW_EVENTS", 1000)
     monkeypatch.setattr(recorder, "MAX_POOL_GPUS", 6)
     _, tracks = traced(dp=8, requests=40)
     assert 500 < sum(map(len, tracks.values())) <= 1000
