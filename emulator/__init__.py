@@ -13,21 +13,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from emulator.commands.catalog import chips, models
-    from emulator.commands.run import run
-    from emulator.commands.simulate import simulate
-    from reports.records import RunResult, SimulationResult
-    from topologies.errors import SuperchipError
+    from emulator.commands.calibrate import calibrate as calibrate
+    from emulator.commands.catalog import chips as chips
+    from emulator.commands.catalog import models as models
+    from emulator.commands.plan import plan as plan
+    from emulator.commands.report import report as report
+    from emulator.commands.run import run as run
+    from emulator.commands.simulate import simulate as simulate
+    from emulator.commands.validate import validate as validate
+    from reports.accuracy import ValidationResult as ValidationResult
+    from reports.records import RunResult as RunResult
+    from reports.records import SimulationResult as SimulationResult
+    from reports.search import PlanResult as PlanResult
+    from topologies.errors import SuperchipError as SuperchipError
 
-__all__ = ["RunResult", "SimulationResult", "SuperchipError", "chips", "models", "run", "simulate"]
-
-_HOMES = {
-    "run": "emulator.commands.run",
-    "simulate": "emulator.commands.simulate",
+_COMMANDS = ("run", "simulate", "plan", "validate", "calibrate", "report")
+_HOMES = {name: f"emulator.commands.{name}" for name in _COMMANDS} | {
     "chips": "emulator.commands.catalog",
     "models": "emulator.commands.catalog",
     "RunResult": "reports.records",
     "SimulationResult": "reports.records",
+    "PlanResult": "reports.search",
+    "ValidationResult": "reports.accuracy",
     "SuperchipError": "topologies.errors",
 }
 
@@ -39,4 +46,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_HOMES)

@@ -10,7 +10,13 @@ import typer
 
 import emulator
 from emulator.flags import JsonFlag, with_flags
-from emulator.options import RunOptions, SimulateOptions
+from emulator.options import (
+    CalibrateOptions,
+    PlanOptions,
+    RunOptions,
+    SimulateOptions,
+    ValidateOptions,
+)
 from topologies.errors import SuperchipError
 
 app = typer.Typer(
@@ -42,6 +48,48 @@ def simulate(as_json: bool, **options: Any) -> None:
     _serve(emulator.simulate, options, as_json)
 
 
+@app.command(
+    epilog="Example: superchip plan deepseek-ai/DeepSeek-R1 --chip gb200-nvl72 --isl 4000 "
+    "--osl 1000 --ttft 2000 --tpot 30"
+)
+@with_flags(PlanOptions)
+def plan(as_json: bool, **options: Any) -> None:
+    """Search parallelism plans under latency limits. A plan option that is given is held fixed,
+    and --rate asks for the fewest GPUs that carry that load."""
+    if not _serve(emulator.plan, options, as_json).meets_limits:
+        raise typer.Exit(1)
+
+
+@app.command(epilog="Example: superchip validate examples/gh200.csv --html errors.html")
+@with_flags(ValidateOptions)
+def validate(as_json: bool, **options: Any) -> None:
+    """Simulate each measured deployment, and score the predictions."""
+    if not _serve(emulator.validate, options, as_json).coverage:
+        raise typer.Exit(1)
+
+
+@app.command(epilog="Example: superchip calibrate mine.csv --save mine.json")
+@with_flags(CalibrateOptions)
+def calibrate(as_json: bool, **options: Any) -> None:
+    """Fit the cost model to measured deployments, on top of the calibration that ships."""
+    _serve(emulator.calibrate, options, as_json)
+
+
+@app.command(epilog="Example: superchip report tp4.json tp8.json --html comparison.html")
+def report(
+    results: Annotated[list[str], typer.Argument(help="Saved results.", metavar="RESULT.json...")],
+    html: Annotated[str | None, typer.Option(help="Write the page.", metavar="FILE")] = None,
+    figures: Annotated[str | None, typer.Option(help="Write PNG and SVG.", metavar="DIR")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show saved results, side by side if there are several."""
+    from reports.summaries import show_record
+
+    record = emulator.report(*results, html=html, figures=figures)
+    if as_json or not html:
+        _print(record, as_json, lambda: show_record(record))
+
+
 @app.command(epilog="Example: superchip chips gb200-nvl72")
 def chips(
     chip: Annotated[str | None, typer.Argument(help="A profile or a chip file.")] = None,
@@ -67,18 +115,19 @@ def models(
     _print(record, as_json, lambda: show_models(record, detailed=bool(model)))
 
 
-def _serve(command: Callable[..., Any], options: dict[str, Any], as_json: bool) -> None:
+def _serve(command: Callable[..., Any], options: dict[str, Any], as_json: bool) -> Any:
     from emulator.progress import showing_progress
 
     with showing_progress():
         result = command(**options)
 
     def show() -> None:
-        from reports.terminal import show_result
+        from reports.summaries import show_record
 
-        show_result(result)
+        show_record(result)
 
     _print(result, as_json, show)
+    return result
 
 
 def _print(record: Any, as_json: bool, show: Callable[[], None]) -> None:

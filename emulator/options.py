@@ -18,9 +18,12 @@ Requests = Annotated[int, Ge(1), Le(MAX_REQUESTS)]
 Share = Annotated[float, Gt(0), Le(1)]
 Amount = Annotated[float, Ge(0), Le(1e6)]
 Scale = Annotated[float, Ge(1e-6), Le(1e6)]
+Limit = Annotated[float, Ge(1e-3), Le(1e9)]
+
+_SCHEDULER = "The address of a Dask scheduler (default: this machine's cores)."
 
 ALIASES = {"tensor_parallel_size": "tp", "pipeline_parallel_size": "pp", "max_tokens": "osl"}
-FILE_OPTIONS = ("config", "save", "csv")
+FILE_OPTIONS = ("config", "save", "csv", "html", "figures", "timeline", "timeline_window")
 """Those that do not bear on the result."""
 
 
@@ -34,7 +37,7 @@ def leaves(annotation: Any) -> list[Any]:
     if origin is Literal:
         return list(arguments)
     if origin in (None, list):
-        return [annotation]
+        return [list[str] if origin else annotation]
     return [
         leaf for part in arguments[: 1 if origin is Annotated else None] for leaf in leaves(part)
     ]
@@ -45,12 +48,11 @@ def option(panel: str, text: str, default: Any = None) -> Any:
 
 
 @dataclass(frozen=True)
-class ServingOptions:
-    """What `run` and `simulate` share."""
+class DeploymentOptions:
+    """What `run`, `simulate` and `plan` share."""
 
     model: str | Path = field(metadata={"help": "A Hugging Face id, a folder or a config.json."})
 
-    chip: str | Path = option("Cluster", "A profile (see `superchip chips`) or a file.", "gh200")
     gpus: Degree | None = option("Cluster", "Repeat the profile up to this size; --dp fills it.")
 
     tp: Degree | None = option("Plan", "Tensor parallelism. With no plan, the smallest that fits.")
@@ -94,20 +96,12 @@ class ServingOptions:
     min_length_ratio: Share | None = option(
         "Workload", "Draw each length uniformly from this share of it up to all of it."
     )
-    requests: Requests | None = option("Workload", "Requests to measure.")
-    warmup_requests: Annotated[int, Ge(0), Le(MAX_REQUESTS)] = option(
-        "Workload", "Requests served first and not measured.", 0
-    )
     concurrency: Requests | None = option("Workload", "Closed loop: requests kept in flight.")
     rate: Annotated[float, Ge(1e-4)] | None = option(
         "Workload", "Poisson arrivals a second; inf sends everything at once."
     )
-    trace: str | Path | None = option("Workload", "An Azure, Mooncake, BurstGPT or Vidur trace.")
     seed: Annotated[int, Ge(0), Le(2**63)] = option("Workload", "For all that is random.", 0)
 
-    mode: Literal["functional", "timed", "hybrid"] = option(
-        "Timing", "What takes time: nothing, everything, or all but the links.", "timed"
-    )
     compute_scale: Scale = option("Timing", "Multiplies compute, launch and host time.", 1.0)
     memory_scale: Scale = option("Timing", "Multiplies the time of HBM reads and writes.", 1.0)
     nvlink_scale: Scale = option("Timing", "Multiplies the time on every link.", 1.0)
@@ -118,9 +112,65 @@ class ServingOptions:
     kv_offload_gb: Amount = option("Emulated tiers", "Grace memory for evicted KV, per GPU.", 0.0)
     disk_offload_gb: Amount = option("Emulated tiers", "NVMe for evicted KV, per GPU.", 0.0)
 
+
+@dataclass(frozen=True)
+class ReportOptions:
     config: str | Path | None = option("Files", "These options as TOML or JSON; flags win.")
     save: str | Path | None = option("Files", "Write the result as JSON.")
+    html: str | Path | None = option("Files", "Write the report as one page that works offline.")
+    figures: str | Path | None = option("Files", "A folder for its figures, as PNG and SVG.")
+
+
+@dataclass(frozen=True)
+class ServingOptions(ReportOptions, DeploymentOptions):
+    """What `run` and `simulate` share."""
+
+    chip: str | Path = option("Cluster", "A profile (see `superchip chips`) or a file.", "gh200")
+    requests: Requests | None = option("Workload", "Requests to measure.")
+    warmup_requests: Annotated[int, Ge(0), Le(MAX_REQUESTS)] = option(
+        "Workload", "Requests served first and not measured.", 0
+    )
+    trace: str | Path | None = option("Workload", "An Azure, Mooncake, BurstGPT or Vidur trace.")
+    mode: Literal["functional", "timed", "hybrid"] = option(
+        "Timing", "What takes time: nothing, everything, or all but the links.", "timed"
+    )
     csv: str | Path | None = option("Files", "Write a row for each request.")
+    timeline: str | Path | None = option("Files", "Write a Chrome trace for Perfetto, op by op.")
+    timeline_window: str | None = option(
+        "Files", "START:END in simulated ms (default: from 0, as much as fits)."
+    )
+
+
+@dataclass(frozen=True)
+class PlanOptions(ReportOptions, DeploymentOptions):
+    chip: list[str | Path] | str | Path = option("Cluster", "Repeat it to compare chips.", "gh200")
+    ttft: Limit | None = option("Search", "The limit on the time to the first token, in ms.")
+    tpot: Limit | None = option("Search", "The limit on the time per output token, in ms.")
+    percentile: Annotated[float, Gt(0), Le(100)] = option("Search", "That the limits bind.", 90.0)
+    gpu_hour_price: Limit | None = option("Search", "For the cost of a million tokens.")
+    scheduler: str | None = option("Search", _SCHEDULER)
+
+
+@dataclass(frozen=True)
+class MeasurementOptions:
+    file: str | Path = field(metadata={"help": "A CSV file of measured deployments."})
+    scheduler: str | None = option("Work", _SCHEDULER)
+
+
+@dataclass(frozen=True)
+class ValidateOptions(ReportOptions, MeasurementOptions):
+    calibration: str | Path | None = option("Work", "From `superchip calibrate`.")
+    predictions: str | Path | None = option("Files", "Write each row's predictions as CSV.")
+
+
+@dataclass(frozen=True)
+class CalibrateOptions(MeasurementOptions):
+    calibration: str | Path | None = option("Work", "What to start from (default: ours).")
+    kernels: str | Path | None = option("Work", "A folder of kernel tables to fit first.")
+    fresh: bool = option("Work", "Start from the data sheets and no calibration.", False)
+    cross_validate: bool = option("Work", "Score on rows left out of the fit.", False)
+    credit: str | None = option("Files", "Whose measurements these are, to keep in the file.")
+    save: str | Path = option("Files", "Where the calibration goes.", "calibration.json")
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,18 @@ from typing import Any, ClassVar, Literal
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, PrivateAttr, computed_field
 
+from reports.profile import Profile
 from topologies.chip import Chip
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def _repr_html_(self) -> str:
+        """For notebooks."""
+        from reports.page import fragment
+
+        return fragment(self)
 
 
 class Document(Record):
@@ -177,7 +184,7 @@ class Failure(Record):
 class RequestTable:
     """A row for each request, warm-up included. Undefined times are NaN."""
 
-    columns: dict[str, NDArray[Any] | list[str]]
+    columns: dict[str, NDArray[Any] | list[Any]]
 
 
 class SimulationResult(Document):
@@ -197,6 +204,7 @@ class SimulationResult(Document):
     step_time: list[StepTime]
     bottleneck: str | None
     stats: Stats
+    profile: Profile
 
     _requests: RequestTable | None = PrivateAttr(None)
 

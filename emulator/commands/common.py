@@ -2,16 +2,23 @@
 
 import gc
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+
+from pydantic_core import to_jsonable_python
 
 from emulator.arguments import parse
-from emulator.options import ServingOptions
+from emulator.options import FILE_OPTIONS, ReportOptions, ServingOptions
+from emulator.serving.recorder import recorder_for, recording
 from reports import files
 from reports.records import SimulationResult
 
+if TYPE_CHECKING:
+    from reports.comparison import Reportable
+
+Place = str | Path | None
 P = ParamSpec("P")
 Options = TypeVar("Options")
 Result = TypeVar("Result")
@@ -30,7 +37,14 @@ def takes(
             if len(subject) > 1:
                 raise TypeError(f"{command.__name__}() takes only {first} by position")
             given |= dict.fromkeys([first], *subject) if subject else {}
-            return command(parse(cast(type[Options], kind), given))
+            options = parse(cast(type[Options], kind), given)
+            # Like the progress reporter, it reaches the scheduler without each command's help.
+            wanted = recorder_for(options) if isinstance(options, ServingOptions) else None
+            outer = recording.set(wanted)
+            try:
+                return command(options)
+            finally:
+                recording.reset(outer)
 
         front.__name__ = front.__qualname__ = command.__name__
         front.__doc__, front.__module__ = command.__doc__, command.__module__
@@ -41,17 +55,52 @@ def takes(
     return decorate
 
 
-def check_outputs(options: ServingOptions) -> None:
-    outputs = (options.save, options.csv)
-    inputs = (options.model, options.chip, options.trace, options.config)
-    files.check_outputs([Path(p) for p in outputs if p], [Path(p) for p in inputs if p])
+def check_outputs(options: object) -> None:
+    def places(*names: str) -> list[Place]:
+        given = (getattr(options, name, None) for name in names)
+        return [p for place in given for p in (place if isinstance(place, list) else [place])]
+
+    outputs = places("save", "csv", "html", "timeline", "predictions")
+    inputs = places("model", "chip", "trace", "config", "calibration", "file")
+    check_paths(outputs, inputs, *places("figures"))
 
 
-def write_outputs(options: ServingOptions, result: SimulationResult) -> None:
+def inputs_of(options: object) -> dict[str, Any]:
+    """Those that bear on the result, for its record."""
+    kept = {k: v for k, v in vars(options).items() if v is not None and k not in FILE_OPTIONS}
+    kept.pop("scheduler", None)
+    inputs: dict[str, Any] = to_jsonable_python(kept)
+    return inputs
+
+
+def check_paths(outputs: Sequence[Place], inputs: Sequence[Place], folder: Place = None) -> None:
+    paths = [Path(p) for p in outputs if p]
+    files.check_outputs(paths, [Path(p) for p in inputs if p])
+    if folder:
+        files.check_folder(Path(folder), paths)
+
+
+def write_outputs(options: ReportOptions, result: "Reportable") -> None:
     if options.save:
         files.write_json(result, Path(options.save))
-    if options.csv and result.requests:
-        files.write_csv(result.requests, Path(options.csv))
+    if isinstance(options, ServingOptions) and isinstance(result, SimulationResult):
+        if options.csv and result.requests:
+            files.write_csv(result.requests, Path(options.csv))
+        if options.timeline and (recorder := recording.get()):
+            from emulator.results.timeline import write_timeline
+
+            write_timeline(recorder, result.hardware, Path(options.timeline))
+    write_pages(result, options.html, options.figures)
+
+
+def write_pages(record: "Reportable", html: Place, figures: Place) -> None:
+    if html or figures:
+        from reports import page  # It loads matplotlib and Jinja.
+
+        if html:
+            page.write_page(record, Path(html))
+        if figures:
+            page.write_figures(record, Path(figures))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from emulator.options import FILE_OPTIONS, ServingOptions
 from emulator.results.basis import timing_basis
 from emulator.results.diagnosis import bottleneck, step_times
 from emulator.results.metrics import measure
+from emulator.results.profile import profile
 from emulator.results.statistics import HostUse, close_books, statistics
 from emulator.serving.service import Pool, Service
 from emulator.setup import Setup
@@ -36,6 +37,7 @@ def build_result(
     gpus = sum(pool.program.plan.gpus for pool in pools)
     metrics, requests = measure(service, gpus)
     books = close_books(service)
+    stats = statistics(service, books, host, wall_seconds)
     inputs = asdict(options) | setup.resolved | workload.resolved
     failures = Counter(r.failure for r in service.requests if r.failure and r.measured)
 
@@ -55,7 +57,8 @@ def build_result(
         kv_tiers=_kv_tiers(service),
         step_time=step_times(books),
         bottleneck=bottleneck(service, books, metrics),
-        stats=statistics(service, books, host, wall_seconds),
+        stats=stats,
+        profile=profile(deployment.cost.cluster, books, requests, stats),
         **more,
     )
     result._requests = requests
