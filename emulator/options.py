@@ -166,6 +166,7 @@ class ValidateOptions(ReportOptions, MeasurementOptions):
 @dataclass(frozen=True)
 class CalibrateOptions(MeasurementOptions):
     calibration: str | Path | None = option("Work", "What to start from (default: ours).")
+    also: list[str | Path] | None = option("Work", "Another file of measurements; repeatable.")
     kernels: str | Path | None = option("Work", "A folder of kernel tables to fit first.")
     fresh: bool = option("Work", "Start from the data sheets and no calibration.", False)
     cross_validate: bool = option("Work", "Score on rows left out of the fit.", False)

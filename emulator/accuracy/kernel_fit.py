@@ -21,6 +21,7 @@ FITTED = {
     "gemm": (*_COMMON, "serial_ns", "padding_rows"),
     "moe": (*_COMMON, "serial_ns", "padding_rows", "task_ns"),
     "attention_decode": (*_COMMON, "score_ps", "task_ns"),
+    "mha_decode": (*_COMMON, "score_ps", "task_ns"),
     "mla_decode": (*_COMMON, "score_ps", "task_ns"),
     "attention_prefill": _PREFILL,
     "mla_prefill": _PREFILL,

@@ -61,13 +61,13 @@ class Collectives(Measured):
 def read_kernels(folder: Path) -> dict[str, Kernels | Collectives]:
     """By calibration key. Tables that are absent are skipped."""
     found: dict[str, Kernels | Collectives] = {}
-    for family, describe in FAMILIES.items():
+    for name, describe in FAMILIES.items():
         groups: dict[str, list[Fields]] = {}
-        for row in _as_deployed(_rows(folder / f"{family}.csv")):
+        for row in _as_deployed(_rows(folder / f"{name}.csv")):
             row["pieces"] = describe(row)
-            dtype = row["pieces"][0][0].dtype
-            key = f"{family}/{_chip(row['chip']).gpu.architecture}/{row['engine']}"
-            groups.setdefault(f"{key}/{dtype.name}{dtype.scaling}", []).append(row)
+            work = row["pieces"][0][0]
+            key = f"{work.family}/{_chip(row['chip']).gpu.architecture}/{row['engine']}"
+            groups.setdefault(f"{key}/{work.dtype.name}{work.dtype.scaling}", []).append(row)
         found |= {key: _kernels(rows) for key, rows in groups.items()}
     groups = {}
     for row in (

@@ -24,12 +24,12 @@ from topologies.errors import SuperchipError
 from topologies.units import MS
 
 SPACE = Coefficients(Overheads)
-WEIGHTS = np.array([0.4, 1.0, 1.0])[:, None]
+WEIGHTS = np.array([0.6, 1.0, 1.0])[:, None]
 """By quantity. TTFT varies most between repeats of a run."""
 LEVELS = {"all": 1.0, "engine": 0.6, "architecture": 0.4, "both": 0.4}
 """An overhead is a sum of parts shared at these levels, each with this share of its spread. So an
 engine that has few rows on an architecture leans on the others."""
-STIFFNESS = 0.15
+STIFFNESS = 0.12
 LOAD_OPTIONS = ("isl", "osl", "concurrency", "requests", "min_length_ratio", "max_model_len")
 
 

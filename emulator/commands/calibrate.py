@@ -40,7 +40,7 @@ DEPLOYMENT = ("chip", "model", "engine", *DEGREES, *(f"prefill_{name}" for name 
 def calibrate(options: CalibrateOptions) -> CalibrationResult:
     """Fit the engines' overheads to measured deployments, and kernels to tables if given any."""
     common.check_outputs(options)
-    rows = read_rows(Path(options.file))
+    rows = [row for file in (options.file, *(options.also or ())) for row in read_rows(Path(file))]
     prior = load_calibration(options.calibration)
     kernel_errors: dict[str, Errors] = {}
     with workers(options.scheduler) as pool:

@@ -61,7 +61,7 @@ def check_outputs(options: object) -> None:
         return [p for place in given for p in (place if isinstance(place, list) else [place])]
 
     outputs = places("save", "csv", "html", "timeline", "predictions")
-    inputs = places("model", "chip", "trace", "config", "calibration", "file")
+    inputs = places("model", "chip", "trace", "config", "calibration", "file", "also")
     check_paths(outputs, inputs, *places("figures"))
 
 

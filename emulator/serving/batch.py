@@ -43,7 +43,7 @@ class MicroBatch:
         self._lanes = lanes
         self._budget = replica.engine.max_num_batched_tokens // lanes
         self._max_running = replica.engine.max_num_seqs
-        self._preempts = replica.engine.preempts
+        self._packs, self._preempts = replica.engine.packs, replica.engine.preempts
         # Attention groups cannot all stop for one group's prompt.
         self._mixes = replica.engine.mixes or len(self.cohorts) > 1
         self._window = replica.window
@@ -160,6 +160,9 @@ class MicroBatch:
                 del self.ready[cohort]
                 break
             start, length = request.computed, request.prompt + request.generated
+            if prefill and not self._packs and length - start > budget - prefill:
+                cohort.prefilling = request
+                break
             stop = request.computed = min(length, start + budget - prefill)
             self.chunks.append((cohort, request, start, stop))
             if request.path:

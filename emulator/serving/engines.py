@@ -13,6 +13,8 @@ class Engine:
     block_size: int
     mixes: bool = True
     """Prompts share steps with decodes. If not, decoding stops while there are prompts."""
+    packs: bool = True
+    """A prompt is cut to fill the rest of a step. If not, only one that fits no step is cut."""
     preempts: bool = True
     """If not, a request is admitted only when there is room for all that it will generate."""
 
@@ -23,5 +25,5 @@ LIMITS = ("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "b
 ENGINES = {
     "vllm": Engine(1024, 8192, 0.9, block_size=16),
     "sglang": Engine(4096, 8192, 0.88, block_size=1, mixes=False),
-    "trtllm": Engine(2048, 8192, 0.9, block_size=32, preempts=False),
+    "trtllm": Engine(2048, 8192, 0.9, block_size=32, packs=False, preempts=False),
 }

@@ -87,7 +87,7 @@ class Replica:
         self._coupled = coupled
         self._inbox: deque[tuple[float, Request]] = deque()
         self._lag = round(priced.cost.tuning.overheads.queue_steps) if micro_batches == 1 else 0
-        """Steps for which a busy scheduler overlooks a request. One with prompts counts as all."""
+        """Decode steps for which the scheduler overlooks a request. After a prompt it sees all."""
         self._alarm = Alarm(env)
         self._jump: tuple[float, float, float] | None = None
         """While it sleeps through steps: their start, the first's time, and the growth."""
@@ -127,7 +127,7 @@ class Replica:
         (batch,), inbox, env, coupled = self.batches, self._inbox, self.env, self._coupled
         price, note, alarm = self.priced.whole, self.ledger.note, self._alarm
         context_slope, near_slope = price.slopes[:2]
-        count, lag = 0, self._lag
+        count, lag, looked = 0, self._lag, False
         overlooked: deque[tuple[int, Request]] = deque()  # with the count at which each is seen
         tape, until_sample, context_growth, near_growth = self.tape, 1, 0, 0
         extra: list[float] = []
@@ -136,7 +136,8 @@ class Replica:
             if coupled and env.peek() <= now + INSTANT:
                 yield self._at(now + INSTANT)
             while inbox and inbox[0][0] <= now + INSTANT:
-                overlooked.append((count + lag, inbox.popleft()[1]))
+                overlooked.append((count if looked else count + lag, inbox.popleft()[1]))
+            looked = False
             while overlooked and overlooked[0][0] <= count:
                 _, request = overlooked.popleft()
                 request.group.enqueue(request)
@@ -176,7 +177,7 @@ class Replica:
                 load = (*load[:5], context, near, 0, 0, 0, load[10])
             note(load, steps)
             if batch.chunks:
-                count += lag
+                count, looked = count + lag, True
             elif inbox:
                 last_start = now + (steps - 1) * (seconds + growth * (steps - 2) / 2) + INSTANT
                 while inbox and inbox[0][0] <= last_start:

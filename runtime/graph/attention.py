@@ -176,7 +176,9 @@ def _scan(
     context = Measure.WINDOW_CONTEXT if windowed else Measure.CONTEXT
     pairs = Measure.WINDOW_PAIRS if windowed else Measure.PAIRS
     new, heads, kv_heads = op.row_bytes + op.token_bytes, op.inputs[0].axis.most, op.kv_heads.most
-    decode = partial(Work, "attention", dtype=dtype, family=f"{family}_decode")
+    # With one query for each key, decoding cannot use tensor cores, and engines have other kernels.
+    lone = family == "attention" and heads == kv_heads
+    decode = partial(Work, "attention", dtype=dtype, family=f"{'mha' if lone else family}_decode")
     prefill = partial(Work, "attention", dtype=dtype, family=f"{family}_prefill")
     return (
         decode(Measure.DECODES, input_bytes=new, tasks=kv_heads),

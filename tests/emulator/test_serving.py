@@ -64,6 +64,7 @@ LIMITS = st.fixed_dictionaries(
         "max_num_batched_tokens": st.integers(200, 2000),
         "block_size": st.sampled_from([1, 7, 64]),
         "concurrency": st.integers(1, 30),
+        "engine": st.sampled_from(["sglang", "trtllm"]),
         "warmup_requests": st.integers(1, 10),
         "no_prefix_caching": st.booleans(),
         "kv_offload_gb": st.sampled_from([0.05, 0.3]),
