@@ -5,7 +5,7 @@ This module loads with `--help`, so it imports nothing slow. None means "not giv
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NewType
 
 from annotated_types import Ge, Gt, Le
 
@@ -18,6 +18,7 @@ Requests = Annotated[int, Ge(1), Le(MAX_REQUESTS)]
 Share = Annotated[float, Gt(0), Le(1)]
 Amount = Annotated[float, Ge(0), Le(1e6)]
 Scale = Annotated[float, Ge(1e-6), Le(1e6)]
+ByteCount = NewType("ByteCount", int)  # A plain int would make the flag refuse 512MiB.
 
 ALIASES = {"tensor_parallel_size": "tp", "pipeline_parallel_size": "pp", "max_tokens": "osl"}
 
@@ -125,3 +126,13 @@ class RunOptions(ServingOptions):
         "Values", "What computes (default: wgpu, or NumPy if there is no adapter)."
     )
     random_weights: bool = option("Values", "Seeded weights: nothing is downloaded.", False)
+
+    vram_budget: str | ByteCount | None = option(
+        "This machine's memory", "The most to keep on the wgpu device, such as 512MiB."
+    )
+    ram_budget: str | ByteCount | None = option(
+        "This machine's memory", "The most to keep in RAM; the rest stays on disk or goes there."
+    )
+    spill_dir: str | Path | None = option(
+        "This machine's memory", "Where the private spill folder goes (default: the temp folder)."
+    )

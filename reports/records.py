@@ -118,6 +118,7 @@ class LinkStats(Record):
 class PartitionStats(Record):
     name: str
     allocated_bytes: int
+    vram_used_bytes: int
     chunk_count: int
 
 
@@ -131,6 +132,11 @@ class StoreStats(Record):
     disk_used_bytes: int = 0
     vram_budget_bytes: int | None = None
     ram_budget_bytes: int | None = None
+    vram_peak_bytes: int = 0
+    ram_peak_bytes: int = 0
+    """With the copies of weights that were on the device at the time."""
+    spill_peak_bytes: int = 0
+    """In spill files. Weights that are read again from their checkpoint need none."""
     eviction_count: int = 0
     total_bytes_evicted: int = 0
     partition_stats: list[PartitionStats] = []

@@ -100,6 +100,13 @@ def _setting(result: SimulationResult) -> Iterable[tuple[str, str]]:
         speed = provider.decode_tokens_per_s
         pace = f", decoding {figure(speed)} tokens/s of host time" if speed else ""
         yield "Provider", f"{provider.name} on {provider.adapter}{pace}"
+        store = result.stats.vram_store
+        if store.disk_used_bytes or (store.vram_used_bytes and store.ram_used_bytes):
+            tiers = (store.vram_used_bytes, store.ram_used_bytes, store.disk_used_bytes)
+            yield (
+                "Spilled",
+                "{} on the device, {} in RAM, {} on disk".format(*map(format_bytes, tiers)),
+            )
     yield (
         "Requests",
         f"{metrics.completed:,} completed, {metrics.failed:,} failed; "

@@ -1,5 +1,8 @@
 """Units. Inside the product sizes are bytes, times are seconds and rates are per second."""
 
+import re
+from fractions import Fraction
+
 GB = 10**9
 MIB = 2**20
 TERA = 1e12
@@ -23,3 +26,13 @@ def ceil_div(amount: int, unit: int) -> int:
 
 def round_up(amount: int, unit: int) -> int:
     return ceil_div(amount, unit) * unit
+
+
+def parse_size(text: str) -> int | None:
+    """The bytes in `4096`, `64MiB` or `1.5 GB`, in any case; None if it is not a size."""
+    pattern = r"(\d{1,20}(?:\.\d{1,20})?) ?(?:([kmgt])(i?))?b?"
+    if not (match := re.fullmatch(pattern, text.strip().lower())):
+        return None
+    number, prefix, binary = match.groups()
+    unit: int = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0)
+    return int(Fraction(number) * unit)

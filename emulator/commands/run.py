@@ -7,6 +7,7 @@ from time import perf_counter
 
 from emulator.commands import common
 from emulator.options import RunOptions
+from emulator.options_host import host_budgets
 from emulator.progress import reporter
 from emulator.results.host import host_use
 from emulator.results.record import build_result
@@ -41,7 +42,7 @@ def run(options: RunOptions) -> RunResult:
     # A built-in shape lets a bad plan be refused without the network.
     model = find_model(options.model)
     workload = build_workload(options, _defaults(model), [1] * len(texts))
-    provider = open_provider(options.provider)
+    provider = open_provider(options.provider, host_budgets(options))
     provider.check([op for op, _ in model.graph().ops(Op)])
     set_up(replace(options, kv_cache_tokens=None), model, workload.longest)
 
@@ -72,7 +73,7 @@ def run(options: RunOptions) -> RunResult:
         )
         service = Service(deployment, workload, session=session)
         service.run()
-        host = host_use(provider, kernels)
+        host = host_use(provider.store, kernels)
     finally:
         provider.shutdown()
 

@@ -1,44 +1,60 @@
 """What a run took on this machine, attributed to the virtual GPUs."""
 
-from collections import Counter
-
 from emulator.results.statistics import HostUse
 from emulator.serving.service import Pool
 from reports.records import PartitionStats, StoreStats
-from runtime.providers.base import Kernel, Provider
+from runtime.providers.base import Kernel
+from runtime.store.allocation import Allocation, Tier
+from runtime.store.store import Store
 
 
-def host_use(provider: Provider, kernels: list[tuple[Pool, Kernel]]) -> HostUse:
-    """A buffer serves all GPUs of its stage, in every replica, and is divided evenly among them."""
-    partitions = []
-    for pool, kernel in kernels:
-        plan = pool.program.plan
-        sizes: Counter[int] = Counter()
-        counts: Counter[int] = Counter()
-        for allocation in kernel.allocator.live:
-            sizes[allocation.stage] += allocation.size
-            counts[allocation.stage] += 1
-        for gpu in range(plan.gpus):
-            replica, within = divmod(gpu, plan.replica_gpus)
-            stage, rank = divmod(within, plan.stage_gpus)
-            share, spare = divmod(sizes[stage], plan.stage_gpus * plan.dp)
-            partitions.append(
-                PartitionStats(
-                    name=f"gpu{pool.first_gpu + gpu}",
-                    allocated_bytes=share + (spare if replica == rank == 0 else 0),
-                    chunk_count=counts[stage],
-                )
-            )
-    total = sum(partition.allocated_bytes for partition in partitions)
-    store = StoreStats(
-        total_chunks=sum(len(kernel.allocator.live) for _, kernel in kernels),
-        total_allocated_bytes=total,
-        vram_used_bytes=total if provider.on_device else 0,
-        ram_used_bytes=0 if provider.on_device else total,
-        partition_stats=partitions,
+def host_use(store: Store, kernels: list[tuple[Pool, Kernel]]) -> HostUse:
+    held = [allocation for allocation in store.live if allocation.tier is not None]
+    stats = StoreStats(
+        total_chunks=len(held),
+        total_allocated_bytes=_bytes(held, *Tier),
+        vram_used_bytes=_bytes(held, Tier.VRAM),
+        ram_used_bytes=_bytes(held, Tier.RAM),
+        disk_used_bytes=_bytes(held, Tier.DISK),
+        vram_budget_bytes=store.budgets.vram,
+        ram_budget_bytes=store.budgets.ram,
+        vram_peak_bytes=store.peaks[Tier.VRAM],
+        ram_peak_bytes=store.peaks[Tier.RAM],
+        spill_peak_bytes=store.peaks[Tier.DISK],
+        eviction_count=store.evictions,
+        total_bytes_evicted=store.evicted_bytes,
+        partition_stats=[part for pool, kernel in kernels for part in _partitions(pool, kernel)],
     )
     return HostUse(
-        store,
+        stats,
         sum(kernel.collective_seconds for _, kernel in kernels),
         sum(kernel.copy_seconds for _, kernel in kernels),
     )
+
+
+def _partitions(pool: Pool, kernel: Kernel) -> list[PartitionStats]:
+    """A buffer serves all GPUs of its stage, in every replica, and is divided evenly among them."""
+    plan, stages = pool.program.plan, []
+    for stage in range(plan.pp):
+        held = [a for a in kernel.allocator.live if a.stage == stage and a.tier is not None]
+        stages.append((_bytes(held, Tier.VRAM), _bytes(held, Tier.RAM, Tier.DISK), len(held)))
+    partitions = []
+    for gpu in range(plan.gpus):
+        replica, within = divmod(gpu, plan.replica_gpus)
+        stage, rank = divmod(within, plan.stage_gpus)
+        *sizes, count = stages[stage]
+        shares = (divmod(size, plan.stage_gpus * plan.dp) for size in sizes)
+        vram, rest = (share + (spare if replica == rank == 0 else 0) for share, spare in shares)
+        partitions.append(
+            PartitionStats(
+                name=f"gpu{pool.first_gpu + gpu}",
+                allocated_bytes=vram + rest,
+                vram_used_bytes=vram,
+                chunk_count=count,
+            )
+        )
+    return partitions
+
+
+def _bytes(allocations: list[Allocation], *tiers: Tier) -> int:
+    return sum(allocation.size for allocation in allocations if allocation.tier in tiers)

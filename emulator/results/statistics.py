@@ -118,16 +118,14 @@ def _gpu_stats(book: Books, store: StoreStats) -> list[GpuStats]:
             launches[account.stage] += account.runs * account.term.launches
             seconds[account.stage] += account.seconds
     placement, stats = book.replica.placement, []
-    on_device = store.vram_used_bytes / (store.total_allocated_bytes or 1)
     for stage in range(placement.plan.pp):
         for gpu in placement.stage(stage):
             partition = store.partition_stats[gpu] if store.partition_stats else None
-            allocated = partition.allocated_bytes if partition else 0
             stats.append(
                 GpuStats(
                     gpu_index=gpu,
-                    vram_allocated_bytes=allocated,
-                    vram_used_bytes=round(allocated * on_device),
+                    vram_allocated_bytes=partition.allocated_bytes if partition else 0,
+                    vram_used_bytes=partition.vram_used_bytes if partition else 0,
                     allocation_count=partition.chunk_count if partition else 0,
                     compute_ops=launches[stage],
                     compute_time_ms=seconds[stage] / MS,

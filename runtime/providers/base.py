@@ -1,9 +1,9 @@
 """The provider contract: say what you can run, compile it, and account for your memory."""
 
-import os
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from runtime.graph.attention import Attention
 from runtime.graph.ops import Op
 from runtime.graph.tensors import Weight
+from runtime.store.allocation import Allocation, Tier
+from runtime.store.store import Store
 from runtime.weights.source import WeightSource
 from topologies.errors import SuperchipError
 from topologies.units import format_bytes
@@ -19,6 +21,8 @@ from topologies.units import format_bytes
 Floats = NDArray[np.float32]
 Progress = Callable[[int, int], None]
 """Called with the amount done and the total."""
+
+log = logging.getLogger("superchip")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,38 +74,28 @@ class Outputs:
     logits: Floats | None = None
 
 
-@dataclass(eq=False)
-class Allocation:
-    """A handle on host memory. Kernels hold this, never the storage, which may be replaced."""
-
-    size: int
-    stage: int
-    storage: Any
-    texture: bool = False
-
-
-@dataclass
 class Allocator:
-    """A kernel's live allocations."""
+    """A kernel's part of the store."""
 
-    live: set[Allocation] = field(default_factory=set)
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.live: list[Allocation] = []
 
-    def adopt(self, storage: Any, size: int, stage: int) -> Allocation:
-        allocation = Allocation(size, stage, storage)
-        self.live.add(allocation)
+    def add(self, allocation: Allocation) -> Allocation:
+        self.live.append(self.store.add(allocation))
         return allocation
 
-    def free(self, allocation: Allocation) -> None:
-        self.live.remove(allocation)
-        allocation.storage = None
+    def free_all(self) -> None:
+        while self.live:
+            self.store.free(self.live.pop())
 
 
 class Kernel(ABC):
     """A compiled subgraph with its weights and its KV cache."""
 
-    def __init__(self, subgraph: Subgraph) -> None:
+    def __init__(self, subgraph: Subgraph, store: Store) -> None:
         self.subgraph = subgraph
-        self.allocator = Allocator()
+        self.allocator = Allocator(store)
         self.collective_seconds = 0.0
         """Host time spent issuing or computing collectives."""
         self.copy_seconds = 0.0
@@ -124,11 +118,9 @@ class Provider(ABC):
     name: str
     adapter: str
     supported_ops: frozenset[type[Op]]
-    on_device: bool
-    """Whether allocations are wgpu buffers, as opposed to plain RAM."""
 
-    def __init__(self) -> None:
-        self._kernels: list[Kernel] = []
+    def __init__(self, store: Store) -> None:
+        self.store = store
 
     def can_handle(self, ops: Iterable[Op]) -> list[bool]:
         return [type(op) in self.supported_ops for op in ops]
@@ -146,30 +138,21 @@ class Provider(ABC):
         self, subgraph: Subgraph, weights: WeightSource, progress: Progress = lambda *_: None
     ) -> Kernel:
         self.check([node.op for node in subgraph.nodes])
-        self._kernels.append(self._compile(subgraph, weights, progress))
-        return self._kernels[-1]
+        return self._compile(subgraph, weights, progress)
 
     @abstractmethod
     def _compile(self, subgraph: Subgraph, weights: WeightSource, progress: Progress) -> Kernel: ...
 
-    def allocations(self) -> list[Allocation]:
-        return [allocation for kernel in self._kernels for allocation in kernel.allocator.live]
-
     def shutdown(self) -> None:
-        for allocation in self.allocations():
-            allocation.storage = None
-        self._kernels.clear()
+        self.store.close()
 
-    def _check_ram(self, subgraph: Subgraph, element_bytes: int) -> None:
-        """Refuse weights that the operating system would kill the process for."""
-        needed = sum(a.size for a in self.allocations()) + element_bytes * sum(
-            weight.elements(0) * weight.shards for weight, _ in subgraph.weights()
-        )
-        if hasattr(os, "sysconf"):
-            ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            if needed > 0.9 * ram:
-                raise SuperchipError(
-                    f"The weights take {format_bytes(needed)} on the {self.name} provider, and "
-                    f"this machine has {format_bytes(ram)} of RAM. `superchip simulate` times a "
-                    "model of any size."
-                )
+    def _warn_if_slow(self) -> None:
+        """Before a long load, unless the user chose the limits."""
+        store = self.store
+        beyond = store.total_bytes - store.limits[Tier.VRAM] - store.limits[Tier.RAM]
+        if beyond > 0 and store.budgets.vram is store.budgets.ram is None:
+            log.warning(
+                "%s of the model do not fit this machine's memory, and will be read again for "
+                "every token. `superchip simulate` times a model of any size at once.",
+                format_bytes(beyond),
+            )

@@ -4,21 +4,22 @@ import logging
 
 from runtime.providers.base import Provider
 from runtime.providers.reference.provider import NumpyProvider
+from runtime.store.budgets import NO_BUDGETS, Budgets
 
 log = logging.getLogger("superchip")
 
 
-def open_provider(name: str | None) -> Provider:
+def open_provider(name: str | None, budgets: Budgets = NO_BUDGETS) -> Provider:
     """The named provider. With no name: wgpu, or NumPy on a machine that has no adapter."""
     if name == "numpy":
-        return NumpyProvider()
+        return NumpyProvider(budgets)
     from runtime.providers.webgpu.device import NoAdapterError
     from runtime.providers.webgpu.provider import WgpuProvider
 
     try:
-        return WgpuProvider()
+        return WgpuProvider(budgets=budgets)
     except NoAdapterError as error:
         if name:
             raise
         log.warning("%s Using the NumPy provider instead.", error)
-        return NumpyProvider()
+        return NumpyProvider(budgets)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from runtime.graph.tensors import Axis, Stored, Weight
+from runtime.weights.source import ALL
 from topologies.documents import read_document
 from topologies.errors import SuperchipError
 
@@ -52,11 +53,12 @@ class Checkpoint:
     def dtype(self, weight: Weight, layer: int) -> np.dtype[Any]:
         return DTYPES[self._open(weight.name.format(layer=layer, expert=0)).get_dtype()]
 
-    def read(self, weight: Weight, layer: int, rank: int) -> NDArray[Any]:
+    def read(self, weight: Weight, layer: int, rank: int, rows: slice = ALL) -> NDArray[Any]:
         if "{expert}" not in weight.name:
-            return self._slice(weight.name.format(layer=layer), weight.axes, weight.stored, rank)
+            name = weight.name.format(layer=layer)
+            return self._slice(name, weight.axes, weight.stored, rank, rows)
         names = (weight.name.format(layer=layer, expert=e) for e in weight.axes[0].span(rank))
-        return np.stack([self._slice(name, weight.axes[1:], (), rank) for name in names])
+        return np.stack([self._slice(name, weight.axes[1:], (), rank, rows) for name in names])
 
     def _open(self, name: str) -> Any:
         if name not in self._files:
@@ -70,24 +72,27 @@ class Checkpoint:
         return tensor
 
     def _slice(
-        self, name: str, axes: tuple[Axis, ...], stored: tuple[Stored, ...], rank: int
+        self, name: str, axes: tuple[Axis, ...], stored: tuple[Stored, ...], rank: int, rows: slice
     ) -> NDArray[Any]:
         tensor = self._open(name)
         stored = stored or tuple(Stored(d, axis.count * axis.unit) for d, axis in enumerate(axes))
-        by_dim = sorted(zip(stored, axes, strict=True), key=lambda pair: pair[0].dim)
-        expected = [place.length for place, _ in by_dim]
+        dims = sorted(range(len(axes)), key=lambda axis: stored[axis].dim)
+        expected = [stored[axis].length for axis in dims]
         if tensor.get_shape() != expected:
             raise SuperchipError(
                 f"{name} has the shape {tensor.get_shape()}, but the config implies {expected}."
             )
-        if not all(axis.span(rank) for axis in axes):
-            return np.empty([axis.size(rank) for axis in axes], DTYPES[tensor.get_dtype()])
+        indices = [_indices(axis, place, rank) for axis, place in zip(axes, stored, strict=True)]
+        if len(axes) > 1:
+            indices[-2] = indices[-2][rows]
+        if not all(map(len, indices)):
+            return np.empty([len(along) for along in indices], DTYPES[tensor.get_dtype()])
 
-        wanted = [_indices(axis, place, rank) for place, axis in by_dim]
+        wanted = [indices[axis] for axis in dims]
         block: NDArray[Any] = tensor[tuple(slice(int(i[0]), int(i[-1]) + 1) for i in wanted)]
-        for dim, indices in enumerate(wanted):
-            if len(indices) != block.shape[dim]:
-                block = block.take(indices - indices[0], axis=dim)
+        for dim, along in enumerate(wanted):
+            if len(along) != block.shape[dim]:
+                block = block.take(along - along[0], axis=dim)
         return block.transpose([place.dim for place in stored])
 
 

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from runtime.graph.tensors import Role, Weight
+from runtime.weights.source import ALL
 
 BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 POOL = 1_048_573
@@ -31,15 +32,17 @@ class SeededWeights:
     def dtype(self, weight: Weight, layer: int) -> np.dtype[Any]:
         return BFLOAT16
 
-    def read(self, weight: Weight, layer: int, rank: int) -> NDArray[Any]:
+    def read(self, weight: Weight, layer: int, rank: int, rows: slice = ALL) -> NDArray[Any]:
         *outer, inner = weight.axes
         offsets = "/".join(str(place.offset) for place in weight.stored)
-        rows = np.zeros((), np.int64)
+        numbers = np.zeros((), np.int64)
         for axis in outer:
             own = axis.span(rank).start * axis.unit + np.arange(axis.size(rank))
-            rows = rows[..., None] * axis.count * axis.unit + own
+            numbers = numbers[..., None] * axis.count * axis.unit + own
+        if outer:
+            numbers = numbers[..., rows]
         first = zlib.crc32(f"{weight.name}/{layer}/{offsets}".encode())
-        starts = (first + rows % POOL * STRIDE) % POOL + inner.span(rank).start * inner.unit
+        starts = (first + numbers % POOL * STRIDE) % POOL + inner.span(rank).start * inner.unit
         pool = self._pool(weight.role, inner.count * inner.unit)
         return np.array(sliding_window_view(pool, inner.size(rank))[starts], copy=None)
 

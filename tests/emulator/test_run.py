@@ -188,7 +188,8 @@ def test_a_model_that_does_not_fit_is_refused_before_weights_load(monkeypatch):
         run(LLAMA_70B, chip="gh200")
     with pytest.raises(SuperchipError, match=r", or --tp 4 --ep 4$"):
         emulator.run(DEEPSEEK, tp=2, **RACK)
-    with pytest.raises(SuperchipError, match="of RAM"):
+    monkeypatch.setattr("runtime.store.budgets.available_ram", lambda: 32 * 10**9)
+    with pytest.raises(SuperchipError, match=r"One op needs 45\.1 GB of RAM.*superchip simulate"):
         run(DEEPSEEK, ep=72)
 
 

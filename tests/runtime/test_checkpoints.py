@@ -42,6 +42,17 @@ def test_shards_reassemble_to_the_original(seeded):
         assert np.array_equal(np.concatenate(parts, axis), source.read(whole, 0, 0))
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe", "mixtral", None])
+def test_some_rows_can_be_read_alone(family):
+    folder = FIXTURES / "families" / (family or "gpt_oss")
+    source = Checkpoint(folder) if family else WEIGHTS
+    (stage,) = shard(find_model(folder).graph(), Plan(tp=2)).stages
+    for weight in (weight for weight, _ in stage.weights() if len(weight.axes) > 1):
+        whole = source.read(weight, 0, 1)
+        for rows in (slice(1, 3), slice(2, 9999), slice(9999, 10_000)):
+            assert np.array_equal(source.read(weight, 0, 1, rows), whole[..., rows, :])
+
+
 def test_a_truncated_file(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])

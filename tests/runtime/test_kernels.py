@@ -13,6 +13,7 @@ from runtime.models.catalog import find_model
 from runtime.providers.base import Chunk
 from runtime.providers.webgpu.device import Device
 from runtime.providers.webgpu.provider import WgpuProvider
+from runtime.store.budgets import Budgets
 from runtime.weights.seeded import SeededWeights
 from tests.support import MLA, MOE, WINDOWED, compiled, logits, same, tiny_graph, unsharded_logits
 from topologies.errors import SuperchipError
@@ -63,7 +64,7 @@ def test_weights_caches_and_passes_are_cut_to_fit_a_binding(device, cpu):
         logits(shard(graph, Plan(tp=2)), provider, lengths),
         unsharded_logits(graph, lengths=lengths),
     )
-    assert max(allocation.size for allocation in provider.allocations()) <= 16384
+    assert max(allocation.size for allocation in provider.store.live) <= 16384
 
 
 @pytest.mark.usefixtures("device")
@@ -71,6 +72,18 @@ def test_a_prompt_of_4000_tokens():
     graph = tiny_graph(head_dim=64)
     actual = logits(shard(graph, Plan(tp=2)), "wgpu", [4000])
     assert same(actual, unsharded_logits(graph, lengths=[4000]))
+
+
+@pytest.mark.parametrize("budget", [None, 300_000], ids=["on the device", "by way of RAM"])
+def test_a_cache_keeps_its_entries_as_it_grows(device, budget):
+    provider = WgpuProvider(device, budgets=Budgets(vram=budget))
+    kernel = compiled(shard(tiny_graph(num_hidden_layers=8), Plan()), provider)
+    entries = np.random.default_rng(0).normal(size=(8, 3, 4, 1, 2, 12)).astype(np.float32)
+    for turn, page in enumerate((3, 300, 900)):
+        for layer in range(8):
+            kernel.write_cache(layer, [page], entries[layer, turn])
+    for layer in range(8):
+        assert np.array_equal(kernel.read_cache(layer, [3, 300, 900]), np.vstack(entries[layer]))
 
 
 @pytest.mark.usefixtures("device")
@@ -116,8 +129,8 @@ class Amplified(SeededWeights):
         super().__init__(0)
         self.size = size
 
-    def read(self, weight, layer, rank):
-        shard = super().read(weight, layer, rank)
+    def read(self, weight, *where):
+        shard = super().read(weight, *where)
         large = weight.role is Role.ROUTER or any(
             n in weight.name for n in ("q_proj", "gate", "w1")
         )

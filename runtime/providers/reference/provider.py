@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from math import prod
 from time import perf_counter
 
 import numpy as np
@@ -12,7 +13,6 @@ from runtime.graph.attention import Attention, Rope
 from runtime.graph.experts import Experts, Route
 from runtime.graph.tensors import Weight
 from runtime.providers.base import (
-    Allocation,
     Chunk,
     Floats,
     Kernel,
@@ -24,13 +24,17 @@ from runtime.providers.base import (
 )
 from runtime.providers.reference import compute
 from runtime.providers.reference.exchange import Exchange, Ranked, all_gather, all_reduce
+from runtime.providers.reference.weights import HostWeight
+from runtime.store.allocation import Allocation, Tier
+from runtime.store.budgets import NO_BUDGETS, Budgets
+from runtime.store.cycle import Cycle
+from runtime.store.store import Store
 from runtime.weights.source import WeightSource
 
 
 class NumpyProvider(Provider):
     name = "numpy"
     adapter = f"NumPy {np.__version__} (CPU)"
-    on_device = False
     supported_ops = frozenset(
         {ops.Embed, ops.Linear, ops.HeadLinear, ops.Norm, ops.MeanSquare, ops.Add, ops.Activation}
         | {ops.Select, ops.Sample, Rope, Attention, Route, Experts}
@@ -38,72 +42,83 @@ class NumpyProvider(Provider):
         | {collectives.Send, collectives.Receive}
     )
 
+    def __init__(self, budgets: Budgets = NO_BUDGETS) -> None:
+        super().__init__(Store(budgets))
+
     def _compile(self, subgraph: Subgraph, weights: WeightSource, progress: Progress) -> Kernel:
-        self._check_ram(subgraph, element_bytes=4)
-        return NumpyKernel(subgraph, weights, progress)
+        kernel = NumpyKernel(subgraph, self.store, weights)
+        self.store.require(kernel.cycle.smallest_bytes)
+        self._warn_if_slow()
+        kernel.cycle.try_to_settle(progress)
+        return kernel
 
 
 class NumpyKernel(Kernel):
-    def __init__(self, subgraph: Subgraph, source: WeightSource, progress: Progress) -> None:
-        super().__init__(subgraph)
+    def __init__(self, subgraph: Subgraph, store: Store, source: WeightSource) -> None:
+        super().__init__(subgraph, store)
         self.handed: Counter[str] = Counter()
         """For each kind of collective, the elements handed to it times their emulated size."""
-        self._weights: dict[tuple[Weight, int], Allocation] = {}
+        self._weights: dict[tuple[Weight, int], HostWeight] = {}
         self._caches: dict[int, Allocation] = {}
-        for done, node in enumerate(subgraph.nodes, 1):
+        self._entries = {
+            layer: (subgraph.tp, op.kv_heads.most, op.entry_size)
+            for layer, op in subgraph.caches().items()
+        }
+        self._pages = 0
+        steps = []
+        for node in subgraph.nodes:
             for weight in node.op.weights:
                 if (weight, node.layer) not in self._weights:
-                    # Widened once: NumPy has no fast product for 16-bit floats.
-                    shards = [
-                        np.ascontiguousarray(source.read(weight, node.layer, rank), np.float32)
-                        for rank in range(weight.shards)
-                    ]
-                    size = sum(shard.nbytes for shard in shards)
-                    self._weights[weight, node.layer] = self.allocator.adopt(
-                        shards, size, node.stage
-                    )
-            if isinstance(op := node.op, Attention):
-                empty = np.zeros((0, subgraph.tp, op.kv_heads.most, op.entry_size), np.float32)
-                self._caches[node.layer] = self.allocator.adopt(empty, 0, node.stage)
-            progress(done, len(subgraph.nodes))
+                    held = HostWeight(self.allocator, source, weight, node)
+                    self._weights[weight, node.layer] = held
+            operands = [self._weights[weight, node.layer].allocation for weight in node.op.weights]
+            if isinstance(node.op, Attention):
+                self._caches[node.layer] = self.allocator.add(Allocation(0, node.stage))
+                operands.append(self._caches[node.layer])
+            steps.append(operands)
+        self.cycle = Cycle(store, steps)
 
     def execute(self, chunks: Sequence[Chunk], *, logits: bool = False) -> Outputs:
-        tp = self.subgraph.tp
+        tp, nodes = self.subgraph.tp, self.subgraph.nodes
         groups = [[c for c in chunks if c.group == g] for g in range(self.subgraph.groups)]
         values: dict[str, Ranked] = {}
         routes = []
-        for node in self.subgraph.nodes:
-            inputs = [values[value.name] for value in node.op.inputs]
-            if isinstance(node.op, collectives.Collective):
-                outputs = self._communicate(node.op, inputs)
-            else:
-                by_rank = [
-                    self._compute(node, rank, groups[rank // tp], [x[rank] for x in inputs])
-                    for rank in range(len(groups) * tp)
-                ]
-                outputs = [list(ranks) for ranks in zip(*by_rank, strict=True)]
-            values.update(zip((value.name for value in node.op.outputs), outputs, strict=True))
-            if isinstance(node.op, Route):
-                routes.append([ranked[:, : node.op.top_k] for ranked in outputs[0]])
+
+        def work(steps: range) -> None:
+            for node in nodes[steps.start : steps.stop]:
+                inputs = [values[value.name] for value in node.op.inputs]
+                if isinstance(node.op, collectives.Collective):
+                    outputs = self._communicate(node.op, inputs)
+                else:
+                    by_rank = [
+                        self._compute(node, rank, groups[rank // tp], [x[rank] for x in inputs])
+                        for rank in range(len(groups) * tp)
+                    ]
+                    outputs = [list(ranks) for ranks in zip(*by_rank, strict=True)]
+                values.update(zip((value.name for value in node.op.outputs), outputs, strict=True))
+                if isinstance(node.op, Route):
+                    routes.append([ranked[:, : node.op.top_k] for ranked in outputs[0]])
+
+        self._reserve(max(max(chunk.pages) for chunk in chunks))
+        self.cycle.turn(work)
 
         started = perf_counter()
         wanted, new = [c.outputs for c in chunks], [len(c.tokens) for c in chunks]
+        sample = nodes[-1].op
         chosen = [self._collect(layer, chunks, new) for layer in routes]
         result = Outputs(
-            self._collect(outputs[0], chunks, wanted)[:, 0].astype(np.intp),
+            self._collect(values[sample.outputs[0].name], chunks, wanted)[:, 0].astype(np.intp),
             np.stack(chosen, 1).astype(np.intp) if chosen else np.empty((sum(new), 0, 0), np.intp),
-            self._collect(inputs[0], chunks, wanted) if logits else None,
+            self._collect(values[sample.inputs[0].name], chunks, wanted) if logits else None,
         )
         self.copy_seconds += perf_counter() - started
         return result
 
     def read_cache(self, layer: int, pages: Sequence[int]) -> Floats:
-        slots = self._slots(pages)
-        return self._cache(layer, slots)[slots]
+        return self._fetch_cache(layer, pages)[self._slots(pages)]
 
     def write_cache(self, layer: int, pages: Sequence[int], entries: Floats) -> None:
-        slots = self._slots(pages)
-        self._cache(layer, slots)[slots] = entries
+        self._fetch_cache(layer, pages)[self._slots(pages)] = entries
 
     def _collect(self, ranked: Ranked, chunks: Sequence[Chunk], counts: list[int]) -> Floats:
         """The rows on each group's first rank, back in the chunks' order."""
@@ -113,7 +128,7 @@ class NumpyKernel(Kernel):
 
     def _compute(self, node: Node, rank: int, chunks: list[Chunk], x: Ranked) -> Ranked:
         op = node.op
-        w = [self._weights[key, node.layer].storage[rank % key.shards] for key in op.weights]
+        w = [self._weights[key, node.layer].shard(rank) for key in op.weights]
         match op:
             case ops.Embed():
                 tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.intp)
@@ -168,7 +183,7 @@ class NumpyKernel(Kernel):
         for chunk in chunks:
             rows = slice(first, first := first + len(chunk.tokens))
             slots = self._slots(chunk.pages)[: chunk.start + len(chunk.tokens)]
-            cache = self._cache(layer, slots)[:, rank % self.subgraph.tp]
+            cache = self._cache(layer)[:, rank % self.subgraph.tp]
             cache[slots[chunk.start :]] = entries[rows]
             result[rows] = compute.attend(op, chunk, queries[rows], cache[slots], sinks)
         return result
@@ -177,15 +192,23 @@ class NumpyKernel(Kernel):
         size = self.subgraph.page_size
         return np.ravel(np.array(pages, np.intp)[:, None] * size + np.arange(size))
 
-    def _cache(self, layer: int, slots: NDArray[np.intp]) -> Floats:
-        """The layer's cache, grown to hold those slots. A page belongs to one group at a time."""
-        allocation = self._caches[layer]
-        cache: Floats = allocation.storage
-        if slots.max() >= len(cache):
-            more = max(int(slots.max()) + 1 - len(cache), len(cache))
-            cache = np.concatenate([cache, np.zeros((more, *cache.shape[1:]), np.float32)])
-            allocation.storage, allocation.size = cache, cache.nbytes
-        return cache
+    def _reserve(self, last_page: int) -> None:
+        """Grow the caches to hold that page. A page belongs to one group at a time."""
+        if last_page >= self._pages:
+            self._pages = max(last_page + 1, 2 * self._pages)
+            for layer, cache in self._caches.items():
+                slots = self._pages * self.subgraph.page_size
+                self.allocator.store.resize(cache, 4 * slots * prod(self._entries[layer]))
+
+    def _fetch_cache(self, layer: int, pages: Sequence[int]) -> Floats:
+        self._reserve(max(pages))
+        self.allocator.store.promote(self._caches[layer], Tier.RAM)
+        return self._cache(layer)
+
+    def _cache(self, layer: int) -> Floats:
+        stored = self._caches[layer].host
+        assert stored is not None
+        return stored.view(np.float32).reshape(-1, *self._entries[layer])
 
     def _communicate(self, op: collectives.Collective, inputs: list[Ranked]) -> list[Ranked]:
         started = perf_counter()

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from runtime.graph.attention import Attention
-from runtime.providers.base import Allocation, Allocator, Floats, Subgraph
-from runtime.providers.webgpu.device import Device
+from runtime.providers.base import Allocator, Floats, Subgraph
+from runtime.providers.webgpu.device import Target
+from runtime.store.allocation import Allocation, Tier, as_bytes
 from topologies.errors import SuperchipError
 from topologies.units import ceil_div, round_up
 
@@ -44,17 +44,19 @@ class EntryLayout:
 
 
 class DeviceCache:
-    """Each layer's pages lie in windows of `window_pages`, each small enough for one binding."""
+    """Each layer's pages lie in windows of `window_pages`, each small enough to bind and move."""
 
-    def __init__(self, device: Device, allocator: Allocator, subgraph: Subgraph, limit: int):
-        self._device = device
+    def __init__(self, allocator: Allocator, subgraph: Subgraph, target: Target, window_bytes: int):
+        self._store = allocator.store
         self._allocator = allocator
         self._subgraph = subgraph
         self._ops = subgraph.caches()
         self._stages = {node.layer: node.stage for node in subgraph.nodes}
         self.pages = 0
-        self.window_pages = limit // max(map(self._page_bytes, self._ops))
-        if not self.window_pages:
+        page_bytes = max(map(self._page_bytes, self._ops))
+        self.window_pages = max(window_bytes // page_bytes, 1)
+        self.window_bytes = self.window_pages * page_bytes
+        if page_bytes > target.binding_bytes:
             raise SuperchipError("A KV page exceeds the adapter's bindings. Lower --block-size.")
         self.windows: dict[int, list[Allocation]] = {layer: [] for layer in self._ops}
 
@@ -69,17 +71,18 @@ class DeviceCache:
             for index, start in enumerate(range(0, self.pages, self.window_pages)):
                 size = min(self.pages - start, self.window_pages) * self._page_bytes(layer)
                 if index == len(windows):
-                    buffer = self._device.buffer(size)
-                    windows.append(self._allocator.adopt(buffer, size, self._stages[layer]))
+                    windows.append(self._allocator.add(Allocation(size, self._stages[layer])))
                 elif windows[index].size < size:
-                    self._grow(windows[index], size)
+                    self._store.resize(windows[index], size)
         return True
 
     def read(self, layer: int, pages: Sequence[int]) -> Floats:
-        layout, read = EntryLayout.of(self._ops[layer]), self._device.queue.read_buffer
-        raw = b"".join(read(*place, self._page_bytes(layer)) for place in self._find(layer, pages))
-        stored = np.frombuffer(raw, np.float32).reshape(
-            -1, layout.copies, layout.heads, layout.words
+        layout, read = EntryLayout.of(self._ops[layer]), self._store.read
+        raw = [read(*place, self._page_bytes(layer)) for place in self._find(layer, pages)]
+        stored = (
+            np.concatenate(raw)
+            .view(np.float32)
+            .reshape(-1, layout.copies, layout.heads, layout.words)
         )
         entries: Floats = stored[:, np.arange(self._subgraph.tp) % layout.copies]
         return entries[..., self._columns(layer)]
@@ -89,7 +92,7 @@ class DeviceCache:
         stored = np.zeros((len(entries), layout.copies, layout.heads, layout.words), np.float32)
         stored[..., self._columns(layer)] = entries[:, : layout.copies]
         for place, page in zip(self._find(layer, pages), np.split(stored, len(pages)), strict=True):
-            self._device.upload(*place, page)
+            self._store.write(*place, as_bytes(page))
 
     def _page_bytes(self, layer: int) -> int:
         return EntryLayout.of(self._ops[layer]).slot_words * 4 * self._subgraph.page_size
@@ -100,14 +103,9 @@ class DeviceCache:
         start = EntryLayout.of(op).value_offset
         return [*range(op.key_size), *range(start, start + op.entry_size - op.key_size)]
 
-    def _find(self, layer: int, pages: Sequence[int]) -> Iterator[tuple[Any, int]]:
+    def _find(self, layer: int, pages: Sequence[int]) -> Iterator[tuple[Allocation, int]]:
         for page in pages:
             window, index = divmod(page, self.window_pages)
-            yield self.windows[layer][window].storage, index * self._page_bytes(layer)
-
-    def _grow(self, window: Allocation, size: int) -> None:
-        larger = self._device.buffer(size)
-        encoder = self._device.gpu.create_command_encoder()
-        encoder.copy_buffer_to_buffer(window.storage, 0, larger, 0, window.size)
-        self._device.queue.submit([encoder.finish()])
-        window.storage, window.size = larger, size
+            # Otherwise a window on disk would be read whole for each of its pages.
+            self._store.promote(self.windows[layer][window], Tier.VRAM)
+            yield self.windows[layer][window], index * self._page_bytes(layer)

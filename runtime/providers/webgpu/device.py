@@ -9,23 +9,17 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import numpy as np
 import wgpu
-from numpy.typing import NDArray
 
-from runtime.providers.webgpu.native import Reader
-from runtime.providers.webgpu.shaders import TEXTURE_WIDTH, Shader
+from runtime.providers.webgpu.memory import TEXTURE_ROW_BYTES, WgpuMemory, is_out_of_memory
+from runtime.providers.webgpu.native import Mapper
+from runtime.providers.webgpu.shaders import Shader
 from topologies.errors import SuperchipError
-from topologies.units import ceil_div
 
 LOOP_CAP = 65_535
 """Mesa's CPU drivers silently stop a thread after this many iterations, summed over its loops."""
 
-_STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
-_TEXTURE = wgpu.TextureUsage.STORAGE_BINDING | wgpu.TextureUsage.COPY_DST
-_STAGING_BYTES = 2**28
-TEXTURE_ROW_BYTES = 16 * TEXTURE_WIDTH
 
 
 class NoAdapterError(SuperchipError):
@@ -49,7 +43,6 @@ class Device:
     def __init__(self, adapter: Any) -> None:
         info = adapter.info
         self.name = f"{info['device']} ({info['adapter_type']}, {info['backend_type']})"
-        self.shares_ram = info["adapter_type"] in ("CPU", "IntegratedGPU")
         cpu = info["adapter_type"] == "CPU"
         limits = adapter.limits
         binding = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31)
@@ -59,44 +52,26 @@ class Device:
         self.target = Target(cpu, binding, LOOP_CAP if cpu else None, threads)
         self.gpu: Any = adapter.request_device_sync()
         self.queue: Any = self.gpu.queue
-        self.reader = Reader(self.gpu, spin=not cpu)
+        self.mapper = Mapper(self.gpu, spin=not cpu)
+        self.shares_ram = info["adapter_type"] in ("CPU", "IntegratedGPU")
         self.pipelines: dict[Shader, tuple[Any, Any]] = {}
-        self._staged = 0
 
-    def buffer(self, size: int) -> Any:
-        """Zeroed storage."""
-        return self.gpu.create_buffer(size=size, usage=_STORAGE)
-
-    def texture(self, size: int) -> Any:
-        extent = (TEXTURE_WIDTH, ceil_div(size, TEXTURE_ROW_BYTES), 1)
-        return self.gpu.create_texture(size=extent, format="rgba32uint", usage=_TEXTURE)
-
-    def into_texture(self, buffer: Any) -> Any:
-        """Replace a buffer of whole texture rows."""
-        texture, encoder = self.texture(buffer.size), self.gpu.create_command_encoder()
-        source = {"buffer": buffer, "bytes_per_row": TEXTURE_ROW_BYTES}
-        encoder.copy_buffer_to_texture(source, {"texture": texture}, texture.size)
-        self.queue.submit([encoder.finish()])
-        self.queue.read_buffer(buffer, 0, 4)  # waits, so that the buffer is really freed
-        buffer.destroy()
-        return texture
+    def memory(self) -> WgpuMemory:
+        """One for each store, so that an interrupted upload leaves nothing mapped for the next."""
+        return WgpuMemory(self.gpu, self.mapper, shares_ram=self.shares_ram)
 
     def readback_buffer(self, size: int) -> Any:
         return self.gpu.create_buffer(size=size, usage=_READBACK)
 
-    def upload(self, buffer: Any, offset: int, data: NDArray[Any]) -> None:
-        """Write, without letting wgpu's staging copies pile up beside the real ones."""
-        self.queue.write_buffer(buffer, offset, np.ascontiguousarray(data).view(np.uint8))
-        self._staged += data.nbytes
-        if self._staged > _STAGING_BYTES:
-            self._staged = 0
-            self.queue.read_buffer(buffer, 0, 4)
-
-    def bind(self, shader: Shader, buffers: Sequence[Any]) -> tuple[Any, Any]:
-        """The shader's pipeline, compiled on first use, and a bind group of those buffers."""
+    def pipeline(self, shader: Shader) -> tuple[Any, Any]:
+        """Compiled on first use, with its bind group layout."""
         if shader not in self.pipelines:
             self.pipelines[shader] = self._compile(shader)
-        pipeline, layout = self.pipelines[shader]
+        return self.pipelines[shader]
+
+    def bind(self, shader: Shader, buffers: Sequence[Any]) -> tuple[Any, Any]:
+        """The shader's pipeline, and a bind group of those buffers."""
+        pipeline, layout = self.pipeline(shader)
         resources = (b.create_view() if isinstance(b, wgpu.GPUTexture) else b for b in buffers)
         entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
         return pipeline, self.gpu.create_bind_group(layout=layout, entries=entries)
@@ -128,10 +103,10 @@ class Device:
         try:
             yield
         except wgpu.GPUError as error:
-            if "memory" not in str(error).lower():
+            if not is_out_of_memory(error):
                 raise
             raise SuperchipError(
-                f"{self.name} ran out of memory. Use a smaller model or batch, or "
+                f"{self.name} ran out of memory. Leave it more room with --vram-budget, or use "
                 "`superchip simulate`, which times a model of any size."
             ) from error
 

@@ -1,4 +1,4 @@
-"""The two calls of every decode step, made on wgpu-native's C interface.
+"""The calls of every decode step and upload, made on wgpu-native's C interface.
 
 Through wgpu-py, a dispatch costs twice as much, and a read goes by way of a polling thread whose
 wake-ups can take as long as a small model's whole step. This is why wgpu is pinned to one minor
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from runtime.store.allocation import Bytes
 from topologies.errors import SuperchipError
 
 
@@ -39,8 +40,8 @@ def record(compute_pass: Any, commands: list[Command]) -> float:
     return seconds
 
 
-class Reader:
-    """Reads mappable buffers on the calling thread."""
+class Mapper:
+    """Reads and writes mappable buffers on the calling thread."""
 
     def __init__(self, device: Any, *, spin: bool) -> None:
         """Spinning, as CUDA does, beats sleeping unless the adapter needs this core."""
@@ -54,15 +55,28 @@ class Reader:
         self._info = ffi.new("WGPUBufferMapCallbackInfo *", fields)
 
     def read(self, buffer: Any) -> NDArray[np.uint32]:
-        """Waits for the work that has been submitted."""
-        handle, size = buffer._internal, buffer.size
+        words = np.frombuffer(
+            self._map(buffer, lib.WGPUMapMode_Read, buffer.size), np.uint32
+        ).copy()
+        lib.wgpuBufferUnmap(buffer._internal)
+        return words
+
+    def write(self, buffer: Any, data: Bytes) -> None:
+        np.frombuffer(self._map(buffer, lib.WGPUMapMode_Write, data.size), np.uint8)[:] = data
+        lib.wgpuBufferUnmap(buffer._internal)
+
+    def wait(self) -> None:
+        """For all the work that has been submitted."""
+        lib.wgpuDevicePoll(self._device._internal, True, ffi.NULL)
+
+    def _map(self, buffer: Any, mode: int, size: int) -> Any:
+        """Waits for the work that uses the buffer."""
+        handle = buffer._internal
         self._statuses.clear()
-        lib.wgpuBufferMapAsync(handle, lib.WGPUMapMode_Read, 0, size, self._info[0])
+        lib.wgpuBufferMapAsync(handle, mode, 0, size, self._info[0])
+        lib.wgpuDevicePoll(self._device._internal, False, ffi.NULL)
         while not self._statuses:
             lib.wgpuDevicePoll(self._device._internal, self._block, ffi.NULL)
         if self._statuses[-1] != lib.WGPUMapAsyncStatus_Success:
             raise SuperchipError("The wgpu device was lost. Try again, or use --provider numpy.")
-        mapped = ffi.buffer(lib.wgpuBufferGetMappedRange(handle, 0, size), size)
-        words = np.frombuffer(mapped, np.uint32).copy()
-        lib.wgpuBufferUnmap(handle)
-        return words
+        return ffi.buffer(lib.wgpuBufferGetMappedRange(handle, 0, size), size)

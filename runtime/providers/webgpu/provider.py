@@ -1,16 +1,13 @@
 """Runs a subgraph as one command buffer a pass, and encodes the next while the GPU works."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from time import perf_counter
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime.graph.attention import Rope
 from runtime.graph.experts import Route
 from runtime.providers.base import (
-    Allocation,
     Chunk,
     Floats,
     Kernel,
@@ -24,23 +21,28 @@ from runtime.providers.webgpu.cache import DeviceCache
 from runtime.providers.webgpu.device import Device, Target, open_device
 from runtime.providers.webgpu.fusion import fuse
 from runtime.providers.webgpu.layout import Scratch
-from runtime.providers.webgpu.lowering import LOWERINGS, lower, lower_one
-from runtime.providers.webgpu.native import Command, record
-from runtime.providers.webgpu.recorder import RESULTS, STEP, Recorder, Resources, Shape
-from runtime.providers.webgpu.shaders import GRID_WIDTH
+from runtime.providers.webgpu.lowering import LOWERINGS, lower
+from runtime.providers.webgpu.passes import BoundPass
+from runtime.providers.webgpu.recorder import Recorder, Resources, Shape
 from runtime.providers.webgpu.step import Part, StepWriter, passes
 from runtime.providers.webgpu.weights import DeviceWeights
+from runtime.store.allocation import Allocation
+from runtime.store.budgets import NO_BUDGETS, Budgets
+from runtime.store.store import Store
 from runtime.weights.source import WeightSource
 from topologies.errors import SuperchipError
-from topologies.units import ceil_div, format_bytes, round_up
+from topologies.units import MIB, format_bytes
 
 SHORTEST_CONTEXT = 512
 STEP_WORDS = 4096
+SMALLEST_WINDOW = 64 * 1024
+LARGEST_STREAMED_WINDOW = 128 * MIB
+
+Words = NDArray[np.uint32]
 
 
 class WgpuProvider(Provider):
     name = "wgpu"
-    on_device = True
     supported_ops = frozenset(LOWERINGS)
 
     def __init__(
@@ -48,52 +50,50 @@ class WgpuProvider(Provider):
         device: Device | None = None,
         target: Target | None = None,
         unfused: Callable[[Node], bool] = lambda _: False,
+        budgets: Budgets = NO_BUDGETS,
     ) -> None:
         """`target` overrides the device's kernel family and limits; `unfused` picks the nodes
         that keep a kernel of their own."""
-        super().__init__()
         self.device = device or open_device()
+        super().__init__(Store(budgets, self.device.memory()))
         self.target = target or self.device.target
         self.unfused = unfused
         self.adapter = self.device.name
 
     def _compile(self, subgraph: Subgraph, weights: WeightSource, progress: Progress) -> Kernel:
-        if self.device.shares_ram:
-            self._check_ram(subgraph, element_bytes=2)
         with self.device.guarded():
-            return WgpuKernel(self, subgraph, weights, progress)
+            while True:
+                kernel = WgpuKernel(self, subgraph, weights, self._window_bytes(subgraph))
+                self._warn_if_slow()
+                if kernel.load(progress):
+                    return kernel
+                # The device filled up, and only now is its size known. Cut the windows to suit.
+                kernel.allocator.free_all()
 
-    def shutdown(self) -> None:
-        for allocation in self.allocations():
-            allocation.storage.destroy()
-        super().shutdown()
-
-
-@dataclass
-class BoundPass:
-    """A pass whose dispatches have their pipelines and buffers."""
-
-    recorded: Recorder
-    dispatches: list[Command]
-    readback: Any
-    encoded: Any = None
-    """Commands for the next pass of this shape, if they were encoded ahead."""
+    def _window_bytes(self, subgraph: Subgraph) -> int:
+        """A small part of the device's memory. But each window is a shader to compile, so no
+        weight is cut into more than about eight, unless they would be too large to stream."""
+        sizes = [2 * weight.elements(0) * weight.shards for weight, _ in subgraph.weights()]
+        finest = min(max(max(sizes) // 8, SMALLEST_WINDOW), LARGEST_STREAMED_WINDOW)
+        window = max(_bucket(self.store.limit // 64 + 1), finest)
+        if self.store.total_bytes + sum(sizes) > self.store.limit:
+            window = min(window, LARGEST_STREAMED_WINDOW)
+        return min(window, self.target.binding_bytes)
 
 
 class WgpuKernel(Kernel):
     def __init__(
-        self, provider: WgpuProvider, subgraph: Subgraph, source: WeightSource, progress: Progress
+        self, provider: WgpuProvider, subgraph: Subgraph, source: WeightSource, window_bytes: int
     ) -> None:
-        super().__init__(subgraph)
-        self._device = provider.device
-        limit = provider.target.binding_bytes
+        super().__init__(subgraph, provider.store)
+        self._device, self._store = provider.device, provider.store
         ops = [node.op for node in subgraph.nodes]
         rotations = dict.fromkeys(op.rotation for op in ops if isinstance(op, Rope))
         self._resources = Resources(
             provider.target,
             subgraph,
-            DeviceWeights(self._device, self.allocator, source, provider.target),
-            DeviceCache(self._device, self.allocator, subgraph, limit),
+            DeviceWeights(self.allocator, source, provider.target, window_bytes),
+            DeviceCache(self.allocator, subgraph, provider.target, window_bytes),
             StepWriter(list(rotations), subgraph.page_size),
             routed_layers=[node.layer for node in subgraph.nodes if isinstance(node.op, Route)],
             top_k=next((op.top_k for op in ops if isinstance(op, Route)), 0),
@@ -103,16 +103,21 @@ class WgpuKernel(Kernel):
         self._bound: dict[Shape, BoundPass] = {}
         self._scratch: dict[Scratch, Allocation] = {}
 
-        # Lowering uploads each weight that it meets, and binding compiles. So, as engines do,
-        # a decode step is got ready while loading.
-        self._resources.cache.reserve(1)
-        shape = Shape(1, 1, SHORTEST_CONTEXT, self._resources.cache.pages)
-        recorder = self._recorded[shape] = Recorder(self._resources, shape)
-        for done, fused in enumerate(self._program, 1):
-            lower_one(recorder, fused)
-            progress(done, len(self._program))
-        self._buffer(STEP, STEP_WORDS)
-        self._bind(shape)
+        cache = self._resources.cache
+        cache.reserve(1)
+        self._decode = Shape(1, 1, SHORTEST_CONTEXT, cache.pages, STEP_WORDS)
+        recorded = self._record(self._decode)
+        # As the context grows, a window of the cache fills up, and scratch may have to mirror it.
+        operands = max(recorded.operand_bytes, cache.window_bytes)
+        self._store.require(recorded.scratch_bytes + operands + cache.window_bytes)
+
+    def load(self, progress: Progress) -> bool:
+        """Read the weights and, as engines do, get a decode step ready. Returns False if the
+        device turns out to be smaller than was thought."""
+        bound = self._bind(self._decode)
+        if loaded := bound.cycle.try_to_settle(progress):
+            bound.prepare()
+        return loaded
 
     def execute(self, chunks: Sequence[Chunk], *, logits: bool = False) -> Outputs:
         with self._device.guarded():
@@ -139,22 +144,31 @@ class WgpuKernel(Kernel):
         if self._resources.cache.reserve(last_page + 1):
             self._bound.clear()
 
-    def _fit(self, chunks: Sequence[Chunk], rows: int) -> list[tuple[list[Part], Shape]]:
-        """Passes of at most that many rows, and fewer if a buffer would exceed a binding."""
-        fitted = [(parts, self._shape(parts)) for parts in passes(chunks, rows)]
-        limit = self._resources.target.binding_bytes
-        largest = max(self._record(shape).largest_bytes for _, shape in fitted)
-        if largest <= limit:
-            return fitted
-        rows = min(rows, fitted[0][1].rows)
-        if rows == 1:
-            raise SuperchipError(
-                f"One token needs {format_bytes(largest)} in one binding, and this adapter stops "
-                f"at {format_bytes(limit)}. Use --provider numpy."
-            )
-        return self._fit(chunks, rows // 2)
+    def _fit(self, chunks: Sequence[Chunk], rows: int) -> list[tuple[Words, Shape]]:
+        """Passes of at most that many rows, and fewer if their buffers would be too large."""
+        fitted = []
+        for parts in passes(chunks, rows):
+            words = self._resources.step.words(parts)
+            shape = self._shape(parts, len(words))
+            if not self._fits(shape):
+                return self._fit(chunks, shape.rows // 2)
+            fitted.append((words, shape))
+        return fitted
 
-    def _shape(self, parts: list[Part]) -> Shape:
+    def _fits(self, shape: Shape) -> bool:
+        recorded, binding = self._record(shape), self._resources.target.binding_bytes
+        if shape.rows > 1:
+            # Scratch may take half of the device's memory; the rest keeps weights from streaming.
+            needed = recorded.scratch_bytes + max(recorded.scratch_bytes, recorded.operand_bytes)
+            return recorded.largest_bytes <= binding and needed <= self._store.limit
+        if recorded.largest_bytes > binding:
+            raise SuperchipError(
+                f"One token needs {format_bytes(recorded.largest_bytes)} in one binding, and this "
+                f"adapter stops at {format_bytes(binding)}. Use --provider numpy."
+            )
+        return True
+
+    def _shape(self, parts: list[Part], step_words: int) -> Shape:
         """Rounded up, so that few shapes serve all passes."""
         rows = sum(part.stop - part.first for part in parts)
         outputs = sum(part.outputs for part in parts)
@@ -164,6 +178,7 @@ class WgpuKernel(Kernel):
             _bucket(outputs) if outputs else 0,
             max(_bucket(context), SHORTEST_CONTEXT),
             self._resources.cache.pages,
+            max(_bucket(step_words), STEP_WORDS),
         )
 
     def _record(self, shape: Shape) -> Recorder:
@@ -171,27 +186,15 @@ class WgpuKernel(Kernel):
             self._recorded[shape] = lower(self._program, self._resources, shape)
         return self._recorded[shape]
 
-    def _run(self, parts: list[Part], shape: Shape, logits: bool) -> Outputs:
-        queue = self._device.queue
-        words = self._resources.step.words(parts)
+    def _run(self, words: Words, shape: Shape, logits: bool) -> Outputs:
         rows, outputs = int(words[0]), int(words[1])
-        step = self._buffer(STEP, max(_bucket(len(words)), STEP_WORDS))
-        bound = self._bound.get(shape) or self._bind(shape)
-        commands = bound.encoded or self._encode(bound)
-
-        started = perf_counter()
-        queue.write_buffer(step, 0, words)
-        self.copy_seconds += perf_counter() - started
-        queue.submit([commands])
-        bound.encoded = self._encode(bound)
-        results = self._device.reader.read(bound.readback)
-
+        results = self._bind(shape).run(words)
         layers, top_k = len(self._resources.routed_layers), self._resources.top_k
         routes = results[outputs : outputs + rows * layers * top_k].reshape(rows, layers, top_k)
-        return Outputs(results[:outputs], routes, self._logits(bound, outputs) if logits else None)
+        return Outputs(results[:outputs], routes, self._logits(shape, outputs) if logits else None)
 
-    def _logits(self, bound: BoundPass, outputs: int) -> Floats:
-        tensor = bound.recorded[self.subgraph.nodes[-1].op.inputs[0]]
+    def _logits(self, shape: Shape, outputs: int) -> Floats:
+        tensor = self._recorded[shape][self.subgraph.nodes[-1].op.inputs[0]]
         words = tensor.scratch.row_words
         if not outputs:
             return np.empty((0, tensor.layout.width), np.float32)
@@ -199,40 +202,28 @@ class WgpuKernel(Kernel):
         raw = self._device.queue.read_buffer(buffer, 0, 4 * outputs * words)
         return np.frombuffer(raw, np.float32).reshape(outputs, words)[:, : tensor.layout.width]
 
-    def _buffer(self, scratch: Scratch, words: int) -> Any:
-        """The scratch buffer, replaced by a larger one if need be."""
-        old, size = self._scratch.get(scratch), round_up(4 * words, 16)
-        if old is None or old.size < size:
-            if old:
-                self.allocator.free(old)
-                self._bound.clear()
-            storage = (self._device.texture if scratch.texture else self._device.buffer)(size)
-            self._scratch[scratch] = self.allocator.adopt(storage, size, 0)
-        return self._scratch[scratch].storage
-
     def _bind(self, shape: Shape) -> BoundPass:
-        recorded = self._record(shape)
-        for scratch, words in recorded.words.items():
-            self._buffer(scratch, words)
-        dispatches = []
-        for dispatch in recorded.dispatches:
-            handles = (self._scratch[b] if isinstance(b, Scratch) else b for b in dispatch.buffers)
-            pipeline, group = self._device.bind(dispatch.shader, [h.storage for h in handles])
-            width = min(dispatch.workgroups, GRID_WIDTH)
-            height = ceil_div(dispatch.workgroups, GRID_WIDTH)
-            dispatches.append(Command(pipeline, group, width, height, dispatch.collective))
-        readback = self._device.readback_buffer(4 * recorded.words[RESULTS])
-        self._bound[shape] = BoundPass(recorded, dispatches, readback)
-        return self._bound[shape]
+        bound = self._bound.get(shape)
+        if not (bound and bound.cycle.settled):
+            self._size_scratch(self._recorded[shape])
+        if not bound:
+            bound = BoundPass(self, self._device, self._recorded[shape], self._scratch)
+            self._bound[shape] = bound
+        return bound
 
-    def _encode(self, bound: BoundPass) -> Any:
-        encoder = self._device.gpu.create_command_encoder()
-        commands = encoder.begin_compute_pass()
-        self.collective_seconds += record(commands, bound.dispatches)
-        commands.end()
-        results = self._scratch[RESULTS].storage
-        encoder.copy_buffer_to_buffer(results, 0, bound.readback, 0, bound.readback.size)
-        return encoder.finish()
+    def _size_scratch(self, recorded: Recorder) -> None:
+        """Scratch stays as large as any pass has needed, unless weights would make way for it."""
+        sizes = {}
+        for scratch in recorded.words:
+            if scratch not in self._scratch:
+                blank = Allocation(0, scratch=True, texture=scratch.texture)
+                self._scratch[scratch] = self.allocator.add(blank)
+            sizes[self._scratch[scratch]] = recorded.size(scratch)
+        growth = sum(max(size - allocation.size, 0) for allocation, size in sizes.items())
+        tight = self._store.total_bytes + growth > self._store.limit
+        for allocation, size in sizes.items():
+            if allocation.size < size or (tight and allocation.size > size):
+                self._store.resize(allocation, size)
 
 
 def _bucket(count: int) -> int:

@@ -2,21 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from runtime.graph.attention import Rotation
 from runtime.graph.collectives import Collective
 from runtime.graph.tensors import Value
 from runtime.graph.work import Measure
-from runtime.providers.base import Allocation, Node, Subgraph
+from runtime.providers.base import Node, Subgraph
 from runtime.providers.webgpu.cache import DeviceCache
 from runtime.providers.webgpu.device import Target
 from runtime.providers.webgpu.layout import Layout, Scratch, Tensor, padded
+from runtime.providers.webgpu.memory import TEXTURE_ROW_BYTES
 from runtime.providers.webgpu.shaders import Shader
 from runtime.providers.webgpu.step import StepWriter
 from runtime.providers.webgpu.weights import DeviceWeights
+from runtime.store.allocation import Allocation
 from topologies.errors import SuperchipError
-from topologies.units import ceil_div
+from topologies.units import ceil_div, round_up
 
 Bound = Tensor | Scratch | Allocation
 Reads = dict[str, Bound | None]
@@ -35,6 +38,7 @@ class Shape:
     outputs: int
     context: int
     cache_pages: int
+    step_words: int
 
 
 @dataclass(frozen=True)
@@ -69,11 +73,27 @@ class Recorder:
         self.tensors: dict[str, Tensor] = {}
         self.dispatches: list[Dispatch] = []
         results = shape.rows * (1 + len(resources.routed_layers) * resources.top_k)
-        self.words: dict[Scratch, int] = {RESULTS: results}
+        self.words: dict[Scratch, int] = {RESULTS: results, STEP: shape.step_words}
         self.largest_bytes = 4 * results
 
     def __getitem__(self, value: Value) -> Tensor:
         return self.tensors[value.name]
+
+    def size(self, scratch: Scratch) -> int:
+        return round_up(4 * self.words[scratch], TEXTURE_ROW_BYTES if scratch.texture else 16)
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        """Of the finished pass."""
+        return sum(map(self.size, self.words))
+
+    @cached_property
+    def operand_bytes(self) -> int:
+        """The most weights and cache that one dispatch of the finished pass binds."""
+        return max(
+            (sum(b.size for b in d.buffers if isinstance(b, Allocation)) for d in self.dispatches),
+            default=0,
+        )
 
     def rows(self, value: Value) -> int:
         return self.shape.outputs if value.rows is Measure.OUTPUTS else self.shape.rows

@@ -6,11 +6,11 @@ from typing import Any
 
 from runtime.graph.collectives import AllReduce
 from runtime.graph.ops import Activation, Add, HeadLinear, Linear, Norm, Op
-from runtime.providers.base import Allocation
 from runtime.providers.webgpu.layout import Tensor, padded
 from runtime.providers.webgpu.lowering import rowwise
 from runtime.providers.webgpu.recorder import Reads, Recorder
 from runtime.providers.webgpu.weights import Window
+from runtime.store.allocation import Allocation
 from topologies.units import ceil_div
 
 

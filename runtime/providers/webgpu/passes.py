@@ -1,0 +1,96 @@
+"""Submitting a recorded pass: as one command buffer if its operands all fit, else in pieces."""
+
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.providers.base import Kernel
+from runtime.providers.webgpu.device import Device
+from runtime.providers.webgpu.layout import Scratch
+from runtime.providers.webgpu.native import Command, record
+from runtime.providers.webgpu.recorder import RESULTS, STEP, Recorder
+from runtime.providers.webgpu.shaders import GRID_WIDTH
+from runtime.store.allocation import Allocation
+from runtime.store.cycle import Cycle
+from topologies.units import ceil_div
+
+
+class BoundPass:
+    """A pass whose dispatches have their pipelines and buffers."""
+
+    def __init__(
+        self, kernel: Kernel, device: Device, recorded: Recorder, scratch: dict[Scratch, Allocation]
+    ) -> None:
+        self._kernel, self._device, self._dispatches = kernel, device, recorded.dispatches
+        self._step, self._results = scratch[STEP], scratch[RESULTS]
+        self._operands = [
+            [scratch[b] if isinstance(b, Scratch) else b for b in dispatch.buffers]
+            for dispatch in recorded.dispatches
+        ]
+        # The last step, after the dispatches, copies the results out.
+        self.cycle = Cycle(kernel.allocator.store, [*self._operands, [self._results]])
+        self._readback = device.readback_buffer(4 * recorded.words[RESULTS])
+        self._bound: dict[int, tuple[list[Any], Command]] = {}
+        self._commands: list[Command] = []
+        self._encoded: Any = None
+        """The whole of the next pass, encoded ahead."""
+
+    def prepare(self) -> None:
+        """Compile, and get a resident pass ready to submit."""
+        if self.cycle.resident:
+            self._commands = self._bind(range(len(self._dispatches)))
+            self._encoded = self._encode(self._commands, last=True)
+        else:
+            self._encoded = None
+            for dispatch in self._dispatches:
+                self._device.pipeline(dispatch.shader)
+
+    def run(self, words: NDArray[np.uint32]) -> NDArray[np.uint32]:
+        """From the contents of the step buffer to those of the results buffer."""
+        if not self.cycle.settled:
+            self.cycle.settle()
+            self.prepare()
+        if self._encoded:
+            self._hand_over(words)
+            self._device.queue.submit([self._encoded])
+            self._encoded = self._encode(self._commands, last=True)
+        else:
+            self.cycle.turn(lambda steps: self._submit(steps, words))
+        return self._device.mapper.read(self._readback)
+
+    def _submit(self, steps: range, words: NDArray[np.uint32]) -> None:
+        """Does not wait, so the next operands are read and uploaded while these steps compute."""
+        if steps.start == 0:
+            self._hand_over(words)
+        last = len(self._dispatches) in steps
+        commands = self._bind(steps[:-1] if last else steps)
+        self._device.queue.submit([self._encode(commands, last=last)])
+
+    def _hand_over(self, words: NDArray[np.uint32]) -> None:
+        started = perf_counter()
+        self._device.queue.write_buffer(self._step.storage, 0, words)
+        self._kernel.copy_seconds += perf_counter() - started
+
+    def _bind(self, steps: range) -> list[Command]:
+        for index in steps:
+            storages = [allocation.storage for allocation in self._operands[index]]
+            if index not in self._bound or self._bound[index][0] != storages:
+                dispatch = self._dispatches[index]
+                pipeline, group = self._device.bind(dispatch.shader, storages)
+                width = min(dispatch.workgroups, GRID_WIDTH)
+                height = ceil_div(dispatch.workgroups, GRID_WIDTH)
+                command = Command(pipeline, group, width, height, dispatch.collective)
+                self._bound[index] = storages, command
+        return [self._bound[index][1] for index in steps]
+
+    def _encode(self, commands: list[Command], *, last: bool) -> Any:
+        encoder = self._device.gpu.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        self._kernel.collective_seconds += record(compute, commands)
+        compute.end()
+        if last:
+            readback = self._readback
+            encoder.copy_buffer_to_buffer(self._results.storage, 0, readback, 0, readback.size)
+        return encoder.finish()
