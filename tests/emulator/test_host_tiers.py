@@ -8,6 +8,7 @@ import emulator
 from emulator.session import ValueSession
 from reports.terminal import show_result
 from runtime.providers.webgpu.memory import WgpuMemory
+from runtime.providers.webgpu.native import Mapper
 from runtime.store.store import Store
 from tests.support import MOE, tokens_of
 from topologies.errors import SuperchipError
@@ -110,6 +111,21 @@ def test_ctrl_c_removes_the_spill_folder(tiny, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt) as interruption:  # This keeps the run's objects alive.
         run(tiny(**DEEP), provider="numpy", ram_budget="48KiB", spill_dir=tmp_path, requests=4)
     assert not list(tmp_path.iterdir()), interruption
+
+
+def test_ctrl_c_while_waiting_for_the_device_is_not_lost(device):
+    class Interrupted(list):
+        """Python raises a pending signal in the first code that it runs, which is the callback."""
+
+        def append(self, status):
+            super().append(status)
+            if len(self) == 1:
+                raise KeyboardInterrupt
+
+    mapper = Mapper(device.gpu, spin=False)
+    mapper._statuses = Interrupted()
+    with pytest.raises(KeyboardInterrupt):
+        mapper.read(device.readback_buffer(4))
 
 
 @pytest.mark.parametrize(

@@ -46,10 +46,12 @@ class Mapper:
     def __init__(self, device: Any, *, spin: bool) -> None:
         """Spinning, as CUDA does, beats sleeping unless the adapter needs this core."""
         self._device, self._block = device, not spin
-        self._statuses: list[int] = []
+        self._statuses: list[int | BaseException] = []
         self._callback = ffi.callback(
             "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)",
             lambda status, *_: self._statuses.append(status),
+            # Ctrl-C during a wait is raised in the callback, where cffi would print and drop it.
+            onerror=lambda _, error, __: self._statuses.append(error),
         )
         fields = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._callback}
         self._info = ffi.new("WGPUBufferMapCallbackInfo *", fields)
@@ -77,6 +79,8 @@ class Mapper:
         lib.wgpuDevicePoll(self._device._internal, False, ffi.NULL)
         while not self._statuses:
             lib.wgpuDevicePoll(self._device._internal, self._block, ffi.NULL)
+        if isinstance(self._statuses[-1], BaseException):
+            raise self._statuses[-1]
         if self._statuses[-1] != lib.WGPUMapAsyncStatus_Success:
             raise SuperchipError("The wgpu device was lost. Try again, or use --provider numpy.")
         return ffi.buffer(lib.wgpuBufferGetMappedRange(handle, 0, size), size)
