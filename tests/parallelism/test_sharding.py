@@ -132,8 +132,8 @@ def test_a_refusal_names_the_heads_and_the_sizes_that_they_allow():
 class NegativeLogits(SeededWeights):
     """The stream is large and positive throughout, and the head negative."""
 
-    def read(self, weight, layer, rank):
-        shard = super().read(weight, layer, rank)
+    def read(self, weight, *where):
+        shard = super().read(weight, *where)
         if weight.role is not Role.EMBEDDING:
             return shard
         return (abs(shard) * (-1 if "head" in weight.name else 1000)).astype(shard.dtype)
