@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint wheel
+.PHONY: demo test lint wheel calibration
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,12 @@ lint: $(VENV)/.installed
 wheel: $(VENV)/.installed
 	rm -rf dist
 	$(BIN)/python -m build --wheel
+
+# DATA is a folder with kernels/*.csv and serving/measurements.csv; see docs/accuracy.md.
+calibration: $(VENV)/.installed
+	$(BIN)/superchip calibrate $(DATA)/serving/measurements.csv --also examples/hopper.csv \
+		--kernels $(DATA)/kernels --fresh --cross-validate --save emulator/cost/calibration.json \
+		--credit "Fitted to measurements by NVIDIA (aiconfigurator, TensorRT-LLM) and SemiAnalysis (InferenceX), under Apache-2.0."
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

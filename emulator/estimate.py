@@ -177,7 +177,7 @@ class SteadyState:
 def pipelined(
     regime: Regime, times: Times, pp: int, share: float, send: float
 ) -> tuple[Regime, Times]:
-    """The same steps in each of `pp` micro-batches, whose longest stage has `share` of the layers."""
+    """The same steps in `pp` micro-batches, the longest stage having `share` of the layers."""
     if pp == 1:
         return regime, times
     # Every micro-batch queues behind a prompt, unless prompts come often enough to overlap.

@@ -33,7 +33,7 @@ Job = tuple[str, Kernels | Collectives]
 def fit_kernels(
     pool: Workers, tables: dict[str, Kernels | Collectives]
 ) -> tuple[dict[str, Any], dict[str, Errors]]:
-    """Each key's fit to all its rows, and each family's errors on shapes left out of another fit."""
+    """Each key's fit to all its rows, and each family's errors on shapes left out of a fit."""
     jobs = list(tables.items())
     results = pool.map("Fitting kernels", _fit, jobs, [0.3] * len(jobs))
     errors: defaultdict[str, list[float]] = defaultdict(list)

@@ -6,7 +6,8 @@ last simulation. Both are renewed as the fit goes on.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +25,7 @@ from topologies.errors import SuperchipError
 from topologies.units import MS
 
 SPACE = Coefficients(Overheads)
-WEIGHTS = np.array([0.6, 1.0, 1.0])[:, None]
+WEIGHTS = np.array([0.7, 1.0, 1.0])[:, None]
 """By quantity. TTFT varies most between repeats of a run."""
 LEVELS = {"all": 1.0, "engine": 0.6, "architecture": 0.4, "both": 0.4}
 """An overhead is a sum of parts shared at these levels, each with this share of its spread. So an
@@ -78,7 +79,7 @@ def linearise(pool: Workers, rows: Sequence[Row], calibration: Calibration) -> L
 
 def _linearise(job: tuple[list[Row], Calibration]) -> Linearised | None:
     rows, calibration = job
-    given = [{"isl": DEFAULTS.isl, "osl": DEFAULTS.osl} | row.given for row in rows]
+    given: list[dict[str, Any]] = [asdict(DEFAULTS) | row.given for row in rows]
     try:
         longest = max(zip(rows, given, strict=True), key=lambda r: r[1]["isl"] + r[1]["osl"])[0]
         deployment = prepare(longest, calibration)[1].deployment
@@ -87,7 +88,7 @@ def _linearise(job: tuple[list[Row], Calibration]) -> Linearised | None:
     loads = []
     for own in given:
         mean = (1 + own.get("min_length_ratio", 1)) / 2
-        concurrency = own.get("concurrency", DEFAULTS.concurrency)
+        concurrency = own["concurrency"]
         burst = concurrency / max(own.get("requests", 10 * concurrency), concurrency, 1)
         loads.append((concurrency, own["isl"] * mean, own["osl"] * mean, burst))
     state, cost = (

@@ -44,7 +44,7 @@ def _predict(job: tuple[Row, Calibration]) -> Prediction:
 
 def summarise(errors: Sequence[float]) -> Errors:
     median, p90 = np.percentile(errors, [50, 90])
-    return Errors(rows=len(errors), median=median, mean=np.mean(errors), p90=p90)
+    return Errors(rows=len(errors), median=median, mean=float(np.mean(errors)), p90=p90)
 
 
 def slices(predictions: Sequence[Prediction]) -> list[Slice]:

@@ -90,7 +90,7 @@ class _Fit:
     def to(cls, pool: Workers, rows: list[Row], prior: Calibration) -> "_Fit":
         calibration = prior
         model = linearise(pool, rows, calibration)
-        corrections = np.ones((3, len(model.rows)))
+        corrections: Array = np.ones((3, len(model.rows)))
         everything = np.ones(len(model.rows), bool)
         for number in range(1, ROUNDS + 1):
             for _ in range(2):

@@ -56,7 +56,7 @@ class LinkFit(Part):
 class Overheads(Part):
     """What an engine adds to, or hides of, the kernels as they were measured alone."""
 
-    step_ms: float = _coefficient(0.3, 0, 100, 0.5)
+    step_ms: float = _coefficient(0.3, 0.1, 100, 0.5)
     """Host time in each step that the GPU's work does not hide."""
     request_us: float = _coefficient(3, 0, 1e3, 8)
     """Host time for each token that a step samples."""
@@ -66,6 +66,8 @@ class Overheads(Part):
     """The same again in each layer that has experts."""
     eager_us: float = _coefficient(30, 0, 1e3, 30)
     """Host time to launch a kernel outside a CUDA graph, as in every step with prompts."""
+    eager_latent_us: float = _coefficient(100, 0, 1e4, 400)
+    """The same for the many small calls around each per-head projection of latent attention."""
     intake_ms: float = _coefficient(15, 0, 1e4, 30)
     """From the client to the scheduler and back."""
     queue_steps: float = _coefficient(1, 0, 100, 2)
@@ -104,28 +106,25 @@ class TypicalError(Part):
 
 
 class Calibration(Part):
-    format: Literal["superchip.calibration/1"] = Field(FORMAT, alias="schema")
+    format: Literal["superchip.calibration/1"] = Field(default=FORMAT, alias="schema")
     credit: str = ""
-    errors: dict[str, TypicalError] = {}
+    errors: dict[str, TypicalError] = Field(default_factory=dict)
     """By chip."""
-    overheads: dict[str, Overheads] = {}
+    overheads: dict[str, Overheads] = Field(default_factory=dict)
     """By `architecture/engine`."""
-    links: dict[str, LinkFit] = {}
+    links: dict[str, LinkFit] = Field(default_factory=dict)
     """By `collective/architecture/engine`."""
-    kernels: dict[str, KernelFit] = {}
+    kernels: dict[str, KernelFit] = Field(default_factory=dict)
     """By `family/architecture/engine/format`."""
 
     def text(self) -> str:
         """JSON with a line for each entry, and without the coefficients that a fit left alone."""
         sections = []
-        for name, section in self.model_dump(by_alias=True, exclude_unset=False).items():
+        for name, section in self.model_dump(by_alias=True).items():
             body = json.dumps(section)
             if isinstance(section, dict):
-                entries: dict[str, Part] = getattr(self, name)
-                lines = (
-                    f"    {json.dumps(key)}: {json.dumps(entries[key].model_dump(exclude_unset=True))}"
-                    for key in sorted(entries)
-                )
+                entries = sorted(self.model_dump(exclude_unset=True).get(name, {}).items())
+                lines = (f"    {json.dumps(key)}: {json.dumps(entry)}" for key, entry in entries)
                 body = "{\n" + ",\n".join(lines) + "\n  }"
             sections.append(f'  "{name}": {body}')
         return "{\n" + ",\n".join(sections) + "\n}\n"

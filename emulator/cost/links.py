@@ -112,7 +112,7 @@ class AllToAllTerm(RoutedTerm):
         """With that many tokens in every group."""
         seconds = self._seconds({link: units * self.groups * b for link, b in self._ports.items()})
         latency = (units > 0) * max(min(lines)[0] for lines in self.lines.values())
-        return Parts(latency, np.zeros_like(units), (units > 0) * (seconds - latency))
+        return Parts(latency, np.zeros_like(units), np.where(units > 0, seconds - latency, 0))
 
     def routed(self, routes: Routes) -> tuple[float, Traffic | None]:
         experts = self.op.experts
@@ -135,7 +135,9 @@ class AllToAllTerm(RoutedTerm):
         return ports, Traffic(Measure.STAGE_TOKENS, rows.sum() * self.op.row_payload, wire)
 
     def _seconds(self, ports: Mapping[LinkKind, Numbers]) -> Array:
-        by_link = [np.min([a + b * ports[k] for a, b in self.lines[k]], axis=0) for k in ports]
+        by_link = [
+            np.min([a + b * np.asarray(ports[k]) for a, b in self.lines[k]], axis=0) for k in ports
+        ]
         return np.asarray(np.max(by_link, axis=0))
 
 

@@ -109,7 +109,7 @@ class PricedProgram:
         return [(stage, term, [layers.index(at) for at in term.layers]) for stage, term in found]
 
     def seconds(self, loads: Array) -> Array:
-        """As `whole` prices them, for many steps at once, whose measures need not be whole numbers."""
+        """As `whole` prices them, for many steps at once, whose measures may be fractions."""
         terms = filter(self.delays, (term for stage in self.terms for term in stage))
         return np.asarray(sum(len(t.layers) * t.parts(loads[t.per]).seconds for t in terms))
 

@@ -31,8 +31,13 @@ def stage_terms(graph: Graph, cost: CostModel, placement: Placement, stage: int)
             for work in op.work():
                 price = _host_copy if work.category == "host" else _kernel
                 terms += price(op, block.layers, work, cost, placement.plan)
-    launch = cost.tuning.overheads.eager_us * US * cost.compute_scale
-    stall = StallTerm(graph.first.ops[0], (OUTSIDE,), "overhead", Measure.PREFILL, launch, terms)
+    engine = cost.tuning.overheads
+    launch, latent = (
+        us * US * cost.compute_scale for us in (engine.eager_us, engine.eager_latent_us)
+    )
+    stall = StallTerm(
+        graph.first.ops[0], (OUTSIDE,), "overhead", Measure.PREFILL, launch, latent, terms
+    )
     return [stall, *terms]
 
 

@@ -24,8 +24,8 @@ def timing_basis(chip: Chip, calibration: Calibration) -> str:
             f"Carried over from {' and '.join(siblings)}; on {worst}, {_typical(measured[worst])}."
         )
     return (
-        f"Uncalibrated: data sheet only, with the efficiencies of other {architecture.capitalize()} "
-        "GPUs. Its error is unknown."
+        "Uncalibrated: data sheet only, with the efficiencies of other "
+        f"{architecture.capitalize()} GPUs. Its error is unknown."
     )
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from emulator.cost.model import Array
+from emulator.cost.roofline import Array
 from emulator.results.labels import link_label, op_label
 from emulator.results.statistics import Books
 from emulator.results.steps import typical_steps

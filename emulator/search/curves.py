@@ -27,6 +27,8 @@ class Curve:
     offload_gb: float
     batch: Array
     ttft: Array
+    tail: Array
+    """TTFT at the goal's percentile."""
     tpot: Array
     decode_tpot: Array
     """When it only decodes."""
@@ -39,11 +41,12 @@ class Curve:
         return self.batch * self.plan.attention_dp / (self.ttft + osl * self.tpot)
 
 
+Job = tuple[Goal, Sizer, CostModel, Plan, list[int]]
 Outcome = Curve | tuple[Plan, str]
 """A curve, or why the layout is impossible."""
 
 
-def stage_curves(job: tuple[Goal, Sizer, CostModel, Plan, list[int]]) -> list[Outcome]:
+def stage_curves(job: Job) -> list[Outcome]:
     """For one layout of a stage, at each pipeline depth.
 
     The program is priced once, as a single stage. A deeper pipeline has the same steps, with each
@@ -129,6 +132,14 @@ def _curve(
         np.interp(batch, regime.running, y) for y in (found.ttft, found.tpot, times.decode)
     )
 
+    # In the tail, a request finds other prompts ahead of it. Requests of equal lengths that start
+    # together stay together, and keep two full steps between them and their first tokens.
+    busy = np.clip(1 - decode / tpot, 1e-9, 0.9)
+    ahead = np.floor(np.log(max(1 - goal.percentile / 100, 1e-3)) / np.log(busy))
+    if goal.in_waves:
+        ahead = np.maximum(ahead, 2 * max(regime.prefill_batch[0], 1) - 1)
+    tail = ttft + np.minimum(ahead, batch - 1) * times.full[0] / regime.prefill_batch[0]
+
     link = cost.cluster.route(0, cost.cluster.gpus - 1)
     transfer = cache.bytes.total(int(goal.isl)) * share / cost.bandwidth(link)
     rate = float(plan.attention_dp * min(regime.prefill_batch[0] / times.full[0], 1 / transfer))
@@ -139,4 +150,4 @@ def _curve(
         + regime.chunks[0] * times.prompt[0]
         + transfer
     )
-    return Curve(plan, offload_gb, batch, ttft, tpot, decode, rate, alone)
+    return Curve(plan, offload_gb, batch, ttft, tail, tpot, decode, rate, alone)

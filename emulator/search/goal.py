@@ -22,6 +22,11 @@ class Goal:
     concurrency: int | None
     """If it is held fixed."""
 
+    @property
+    def in_waves(self) -> bool:
+        """A closed loop of requests that are all alike."""
+        return not self.rate and self.isl + self.osl == self.longest
+
     def strain(self, ttft: Numbers, tpot: Numbers) -> Array:
         """At most 1 within the limits."""
         return np.maximum(ttft / self.ttft, tpot / self.tpot)

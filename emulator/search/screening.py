@@ -1,9 +1,10 @@
 """From every layout's curve to its best deployment, in one pool or in two."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from emulator.cost.roofline import Array
 from emulator.search.curves import Curve
@@ -77,9 +78,12 @@ class Family:
         prefill_gpus = self.prefill.plan.gpus if self.prefill else 0
         return self.dp * self.decode.plan.gpus + self.prefill_dp * prefill_gpus
 
+    @property
+    def possible(self) -> NDArray[np.bool_]:
+        return (self.gpus <= self.budget.gpus) & (self.dp >= 1) & np.isfinite(self.ttft)
+
     def best(self, goal: Goal) -> Offer | None:
-        gpus = self.gpus
-        possible = (gpus <= self.budget.gpus) & (self.dp >= 1) & np.isfinite(self.ttft)
+        gpus, possible = self.gpus, self.possible
         if not possible.any():
             return None
         strain = goal.strain(self.ttft, self.tpot)
@@ -92,8 +96,8 @@ class Family:
 
     def offer(self, goal: Goal, i: int) -> Offer:
         plan = replace(self.decode.plan, dp=int(self.dp[i]))
-        prefill = self.prefill and replace(self.prefill.plan, dp=int(self.prefill_dp[i]))
-        concurrency = max(round(float(self.concurrency[i])), 1)
+        prefill = replace(self.prefill.plan, dp=int(self.prefill_dp[i])) if self.prefill else None
+        concurrency = goal.concurrency or max(round(float(self.concurrency[i])), 1)
         seats = int(self.decode.batch[-1]) * plan.dp * plan.attention_dp
         return Offer(
             *(self.budget.chip, plan, prefill, self.decode.offload_gb, concurrency),
@@ -106,21 +110,22 @@ class Family:
 
 
 def aggregated(goal: Goal, budget: Budget, curve: Curve) -> Family:
+    concurrency: Array
     groups, one = curve.plan.attention_dp, np.ones_like(curve.batch)
     each = curve.requests_per_second(goal.osl)
-    dp = one * (budget.dp or budget.gpus // curve.plan.gpus)
-    ttft, tpot, concurrency, rate = curve.ttft, curve.tpot, curve.batch * groups * dp, each * dp
+    dp: Array = one * (budget.dp or budget.gpus // curve.plan.gpus)
+    ttft, tpot, concurrency, rate = curve.tail, curve.tpot, curve.batch * groups * dp, each * dp
     if goal.rate:
         dp = dp if budget.dp else np.ceil(goal.rate / each)
         carried = np.maximum.accumulate(each)
-        ttft, tpot = (np.interp(goal.rate / dp, carried, y) for y in (curve.ttft, curve.tpot))
+        ttft, tpot = (np.interp(goal.rate / dp, carried, y) for y in (curve.tail, curve.tpot))
         ttft = np.where(goal.rate / dp <= carried[-1], ttft, np.inf)
         concurrency, rate = goal.rate * (curve.ttft + goal.osl * tpot), one * goal.rate
     elif goal.concurrency:
         concurrency, batch = one * goal.concurrency, goal.concurrency / groups / np.maximum(dp, 1)
-        ttft, tpot = (np.interp(batch, curve.batch, y) for y in (curve.ttft, curve.tpot))
+        ttft, tpot = (np.interp(batch, curve.batch, y) for y in (curve.tail, curve.tpot))
         ttft = ttft + np.maximum(batch / curve.batch[-1] - 1, 0) * goal.osl * tpot
-        rate = concurrency / (ttft + goal.osl * tpot)
+        rate = dp * np.interp(batch, curve.batch, each)
     return Family(budget, curve, None, dp, 0 * one, concurrency, ttft, tpot, rate)
 
 
@@ -180,14 +185,9 @@ def _prefill_merit(curve: Curve) -> float:
     return curve.prefill_rate / curve.plan.gpus
 
 
-def pareto(goal: Goal, families: Sequence[Family]) -> Iterator[Offer]:
+def pareto(goal: Goal, families: Sequence[Family]) -> list[Offer]:
     """Tokens a second per GPU against per user, within the TTFT limit, slowest user first."""
-    valid = [
-        np.flatnonzero(
-            (f.ttft <= goal.ttft) & np.isfinite(f.ttft) & (f.gpus <= f.budget.gpus) & (f.dp >= 1)
-        )
-        for f in families
-    ]
+    valid = [np.flatnonzero(family.possible & (family.ttft <= goal.ttft)) for family in families]
     owners = np.repeat(np.arange(len(families)), [len(points) for points in valid])
     tpot = np.concatenate([f.tpot[points] for f, points in zip(families, valid, strict=True)])
     merit = np.concatenate(
@@ -197,9 +197,10 @@ def pareto(goal: Goal, families: Sequence[Family]) -> Iterator[Offer]:
         ]
     )
     order, points = np.lexsort((-merit, tpot)), np.concatenate(valid)
-    front, reached = [], 0.0
+    front: list[Offer] = []
+    reached = 0.0
     for i in order[merit[order] >= np.maximum.accumulate(merit[order])]:
         if merit[i] > 1.02 * reached:
             front.append(families[owners[i]].offer(goal, int(points[i])))
             reached = merit[i]
-    return reversed(front)
+    return front[::-1]

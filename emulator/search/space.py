@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from emulator.cost.calibration import Calibration
 from emulator.options import SimulateOptions
 from emulator.search import screening
-from emulator.search.curves import Curve, stage_curves
+from emulator.search.curves import Curve, Job, Outcome, stage_curves
 from emulator.search.goal import Goal
 from emulator.search.screening import Budget, Family
 from emulator.setup import MAX_REPLICA_GPUS, cost_model, engine_of
@@ -78,7 +77,7 @@ def screen(
         if isinstance(outcome, Curve):
             curves.append(outcome)
         elif outcome[0] in decoders:
-            screened.impossible.append((name, *outcome))
+            screened.impossible.append((name, outcome[0], outcome[1]))
 
     budget = Budget(name, gpus, options.dp, options.prefill_dp)
     serving = [curve for curve in curves if curve.plan in decoders]
@@ -97,7 +96,7 @@ def screen(
     return screened
 
 
-def _curves(jobs: list[Any]) -> list[Any]:
+def _curves(jobs: list[Job]) -> list[Outcome]:
     """Jobs travel in batches, so that the graph that they share is sent once."""
     return [outcome for job in jobs for outcome in stage_curves(job)]
 

@@ -2,23 +2,31 @@
 
 import math
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from emulator.commands.simulate import simulation
+from emulator.commands.common import collector_paused
+from emulator.commands.simulate import DEFAULTS
 from emulator.cost.calibration import Calibration
 from emulator.options import SimulateOptions
+from emulator.results.record import build_result
+from emulator.results.statistics import HostUse
 from emulator.search.goal import Goal
 from emulator.search.screening import Offer
-from emulator.setup import DEGREES
+from emulator.serving.service import Service
+from emulator.setup import DEGREES, Setup, set_up
+from emulator.workloads.workload import Workload, build_workload
 from reports.records import SimulationResult
+from runtime.models.catalog import find_model
 from topologies.errors import SuperchipError
-from topologies.units import MS
 
 MOST_TRIALS = 7
 CLOSE_ENOUGH = 0.015
 """Of the throughput that a trial could still gain."""
+SCAN_EFFORT = 1000
+"""The concurrencies of a scan's trials add up to no more than this."""
 FEWEST_ARRIVALS = 200
 """In a wave at a given rate, so that a percentile means something."""
 
@@ -45,48 +53,98 @@ class Finalist:
 
 def tune(finalist: Finalist) -> Trial | str:
     """The best trial, or why there is none."""
+    goal, bench = finalist.goal, _Bench(finalist)
     try:
-        trials = [_simulate(finalist, finalist.offer)]
-        adjust = _next_size if finalist.goal.rate else _next_load
-        while not finalist.fixed and len(trials) < MOST_TRIALS:
-            offer = adjust(finalist, [trial.offer for trial in trials])
-            if offer is None:
-                break
-            trials.append(_simulate(finalist, offer))
+        with collector_paused():
+            bench.simulate(finalist.offer)
+            adjust = _next_size if goal.rate else _next_load
+            while not finalist.fixed and len(bench.tried) < MOST_TRIALS:
+                if (offer := adjust(finalist, bench.tried)) is None:
+                    break
+                bench.simulate(offer)
+            if not (finalist.fixed or goal.rate):
+                _scan(goal, bench)
+            return bench.best_trial()
     except SuperchipError as error:
         return str(error)
-    return min(trials, key=lambda trial: trial.offer.rank(finalist.goal))
 
 
-def _simulate(finalist: Finalist, offer: Offer) -> Trial:
+class _Bench:
+    """Simulates offers. Prices are worked out once for each deployment, and one record is made."""
+
+    def __init__(self, finalist: Finalist) -> None:
+        self.tried: list[Offer] = []
+        self._finalist, self._started = finalist, perf_counter()
+        self._model = find_model(finalist.common["model"])
+        self._setups: dict[object, Setup] = {}
+        self._kept: tuple[dict[str, Any], Setup, Workload, Service]
+
+    @property
+    def best(self) -> Offer:
+        return min(self.tried, key=lambda offer: offer.rank(self._finalist.goal))
+
+    def simulate(self, offer: Offer) -> Offer:
+        goal, given = self._finalist.goal, _options(self._finalist, offer)
+        options = SimulateOptions(**given)
+        workload = build_workload(options, DEFAULTS)
+        if (plans := (offer.plan, offer.prefill)) not in self._setups:
+            self._setups[plans] = set_up(
+                options, self._model, goal.longest, self._finalist.calibration
+            )
+        service = Service(self._setups[plans].deployment, workload)
+        service.run()
+        if failure := next(
+            (request.failure for request in service.requests if request.failure), None
+        ):
+            raise SuperchipError(f"A request {failure}.")
+
+        times = [
+            (r.arrival, r.first_token, r.finished, r.output) for r in service.requests if r.measured
+        ]
+        arrival, first, finished, output = np.array(times).T
+        latencies = (first - arrival, (finished - first) / np.maximum(output - 1, 1))
+        ttft, tpot = np.percentile(latencies, goal.percentile, axis=1).tolist()
+        rate = output.sum() / goal.osl / (finished.max() - arrival.min())
+        simulated = replace(offer, ttft=ttft, tpot=tpot, requests_per_second=float(rate))
+        self.tried.append(replace(simulated, strain=float(goal.strain(ttft, tpot))))
+        if self.best is self.tried[-1]:
+            self._kept = (given, self._setups[plans], workload, service)
+        return self.tried[-1]
+
+    def best_trial(self) -> Trial:
+        given, seconds = self._kept[0], perf_counter() - self._started
+        result = build_result(
+            SimulationResult, SimulateOptions(**given), *self._kept[1:], seconds, HostUse()
+        )
+        return Trial(self.best, given, result)
+
+
+def _options(finalist: Finalist, offer: Offer) -> dict[str, Any]:
     """One wave of requests to warm up, and two to measure."""
-    goal = finalist.goal
-    given = finalist.common | {"chip": offer.chip, "gpus": offer.gpus}
+    given: dict[str, Any] = finalist.common | {"chip": offer.chip, "gpus": offer.gpus}
     for prefix, plan in (("", offer.plan), ("prefill_", offer.prefill)):
         for name in DEGREES if plan else ():
             if (degree := getattr(plan, name)) > 1 or name in ("tp", "dp"):
                 given[prefix + name] = degree
     if offer.offload_gb:
         given["cpu_offload_gb"] = offer.offload_gb
-    wave = (
-        max(offer.concurrency, FEWEST_ARRIVALS)
-        if goal.rate
-        else goal.concurrency or offer.concurrency
-    )
-    given |= {"rate": goal.rate} if goal.rate else {"concurrency": wave}
-    given |= {"warmup_requests": wave, "requests": 2 * wave}
+    rate = finalist.goal.rate
+    wave = max(offer.concurrency, FEWEST_ARRIVALS) if rate else offer.concurrency
+    given |= {"rate": rate} if rate else {"concurrency": wave}
+    return given | {"warmup_requests": wave, "requests": 2 * wave}
 
-    result = simulation(SimulateOptions(**given), finalist.calibration)
-    if result.failures or not result.requests:
-        raise SuperchipError(f"A request {result.failures[0].reason}.")
-    ttft, tpot = (
-        float(np.percentile(np.nan_to_num(result.requests.columns[name][wave:]), goal.percentile))
-        * MS
-        for name in ("ttft_ms", "tpot_ms")
-    )
-    rate = result.metrics.request_throughput or 0.0
-    simulated = replace(offer, concurrency=wave, ttft=ttft, tpot=tpot, requests_per_second=rate)
-    return Trial(replace(simulated, strain=float(goal.strain(ttft, tpot))), given, result)
+
+def _scan(goal: Goal, bench: _Bench) -> None:
+    """Go up from the best load in small steps, as far as is cheap. The tail of TTFT is not
+    monotonic: one more request can break up a wave of prompts that came together."""
+    known = {offer.concurrency: offer for offer in bench.tried}
+    start = bench.best
+    concurrency, spent, hopeless = start.concurrency, 0, 0
+    while hopeless < 3 and spent + concurrency < SCAN_EFFORT and concurrency <= start.most:
+        concurrency += max(round(concurrency * CLOSE_ENOUGH), 1)
+        offer = known.get(concurrency) or bench.simulate(replace(start, concurrency=concurrency))
+        spent += concurrency * offer.plan.pp
+        hopeless = hopeless + 1 if offer.tpot > goal.tpot or offer.ttft > 2 * goal.ttft else 0
 
 
 def _next_load(finalist: Finalist, tried: list[Offer]) -> Offer | None:

@@ -48,7 +48,7 @@ def candidate(goal: Goal, trial: Trial, best: Offer, gpu_hour_price: float | Non
     offer, result = trial.offer, trial.result
     metrics, chip = result.metrics, result.hardware
     per_gpu = metrics.output_throughput_per_gpu or 0.0
-    figures = {
+    figures: dict[str, Any] = {
         "tokens_per_s_per_gpu": per_gpu,
         "tokens_per_s_per_user": metrics.output_throughput_per_user or 0.0,
     }
@@ -79,7 +79,7 @@ def _point(goal: Goal, offer: Offer, best: Offer) -> dict[str, Any]:
     def pool(plan: Plan) -> dict[str, Any]:
         return asdict(plan) | {"micro_batches": plan.pp, "gpus": plan.gpus}
 
-    prefill = offer.prefill and PoolPlan(**pool(offer.prefill))
+    prefill = PoolPlan(**pool(offer.prefill)) if offer.prefill else None
     return {
         "chip": offer.chip,
         "plan": PlanRecord(**(pool(offer.plan) | {"gpus": offer.gpus}), prefill=prefill),

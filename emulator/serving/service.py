@@ -1,7 +1,7 @@
 """A whole deployment under load: the client, the routers, and one or two pools of replicas."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -32,6 +32,10 @@ class Pool:
     cache: CacheShape
     micro_batches: int
     first_gpu: int = 0
+    prices: dict[tuple[int, ...], PricedProgram] = field(
+        default_factory=dict, init=False, compare=False
+    )
+    """By how a replica falls across NVLink domains. They are kept for the next workload."""
 
 
 @dataclass(frozen=True)
@@ -143,8 +147,7 @@ class Service:
         if pool is None:
             return []
         cost, engine = self.deployment.cost, self.deployment.engine
-        prices: dict[tuple[int, ...], PricedProgram] = {}
-        replicas = []
+        prices, replicas = pool.prices, []
         for placement in place(cost.cluster, pool.program.plan, pool.first_gpu):
             if (domains := placement.domains) not in prices:
                 prices[domains] = PricedProgram(pool.program, placement, cost)
