@@ -103,8 +103,9 @@ class SteadyState:
         isl: Numbers,
         osl: Numbers,
         burst: Numbers,
+        step_tokens: Array | None = None,
     ) -> "SteadyState":
-        """`isl` and `osl` are mean lengths."""
+        """`isl` and `osl` are mean lengths. A full step has `step_tokens`, or the engine's limit."""
         c, isl, osl, burst = np.broadcast_arrays(
             *map(np.atleast_1d, (concurrency, isl, osl, burst))
         )
@@ -112,6 +113,7 @@ class SteadyState:
         prefill = deployment.prefill or decode
         plan, prefill_plan = decode.program.plan, prefill.program.plan
         groups, budget = plan.dp * plan.attention_dp, engine.max_num_batched_tokens
+        step_tokens = budget + 0 * c if step_tokens is None else step_tokens
         chunks = np.ceil(isl / budget)
 
         held = isl + osl / (2 if engine.preempts else 1)
@@ -144,13 +146,13 @@ class SteadyState:
                 isl,
                 together / chance / busiest / plan.attention_dp,
             )
-        full = _load(prefill, 0 * c, isl, budget + 0 * c, isl, 1.0)
+        full = _load(prefill, 0 * c, isl, step_tokens, isl, 1.0)
 
         regime = Regime(
             *np.broadcast_arrays(
                 *(c, isl, osl, burst, groups, running, chance, mixes, chunks),
                 *(bool(deployment.prefill), prefill_plan.dp * prefill_plan.attention_dp),
-                *(budget / isl, prefill_plan.dp),
+                *(step_tokens / isl, prefill_plan.dp),
             )
         )
         return cls(deployment, regime, np.stack(decodes, axis=1), np.stack([typical, full], axis=1))
@@ -177,21 +179,29 @@ class SteadyState:
 def pipelined(
     regime: Regime, times: Times, pp: int, share: float, send: float
 ) -> tuple[Regime, Times]:
-    """The same steps in `pp` micro-batches, the longest stage having `share` of the layers."""
-    if pp == 1:
-        return regime, times
+    """The same steps in `pp` micro-batches, the longest stage having `share` of the layers.
+
+    The micro-batches divide the token limit, so the cases' full steps must go up in size to it.
+    """
+    one = np.ones_like(times.full)
+    sizes, batch = regime.prefill_batch, regime.prefill_batch[-1] / pp
+    chunks = np.ceil(1 / batch)
+    full, chunk, undivided = np.interp([batch, 1 / chunks, 1 / regime.chunks[0]], sizes, times.full)
+    costlier = chunks * chunk / (regime.chunks * undivided)
     # Every micro-batch queues behind a prompt, unless prompts come often enough to overlap.
     queued = pp / (1 + (pp - 1) * regime.disturbance)
+    prompt = times.prompt + (costlier - 1) * (times.prompt - regime.mixes * times.decode)
+    decode, half, prompt = (
+        (t + send) * pp * share for t in (times.decode, times.half_decode, prompt)
+    )
     regime = regime._replace(
         concurrency=regime.concurrency * pp,
         running=regime.running * pp,
         disturbance=regime.disturbance * queued,
-    )
-    decode, half, prompt = (
-        (t + send) * pp * share for t in (times.decode, times.half_decode, times.prompt)
+        prefill_batch=batch * one,
     )
     return regime, times._replace(
-        decode=decode, half_decode=half, prompt=prompt, full=times.full * share
+        decode=decode, half_decode=half, prompt=prompt, full=full * share * one
     )
 
 

@@ -65,7 +65,8 @@ def stage_curves(job: Job) -> list[Outcome]:
             )
         ]
         if not fitting[0][1].holds(goal.longest):
-            fitting = [] if sizer.offload_gb else _with_offload(goal, sizer, plan, cost)
+            open_to_offload = not sizer.offload_gb and pp == depths[0]
+            fitting = _with_offload(goal, sizer, plan, cost) if open_to_offload else []
         if not fitting:
             needed = format_bytes(sized.fullest.weights * share)
             outcomes.append((plan, f"Its weights, {needed} a GPU, leave no room for a request."))
@@ -103,8 +104,9 @@ def _price(goal: Goal, sizer: Sizer, cost: CostModel, sized: Sized) -> tuple[Ste
     roomy = Pool(sized.program, replace(sized.cache, blocks=10**15), micro_batches=1)
     deployment = Deployment(cost, sizer.engine, roomy, None, "", goal.longest)
     batches = np.geomspace(1, sizer.engine.max_num_seqs + 1, LOADS)
+    steps = sizer.engine.max_num_batched_tokens * np.geomspace(1 / sizer.graph.depth, 1, LOADS)
     state = SteadyState.of(
-        deployment, batches * sized.program.plan.attention_dp, goal.isl, goal.osl, 0.0
+        deployment, batches * sized.program.plan.attention_dp, goal.isl, goal.osl, 0.0, steps
     )
     return state, state.times(cost)
 

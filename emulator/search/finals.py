@@ -11,8 +11,8 @@ from emulator.workers import Workers
 HEAT = 4
 """Offers that are simulated at once. It is fixed, so that the result is the same on any machine."""
 MOST_HEATS = 5
-EFFORT = 60_000
-"""Requests in first trials, after which no more heats start once three plans meet the limits."""
+EFFORT = 30_000
+"""Requests simulated, after which no more heats start once a plan meets the limits."""
 BENEFIT_OF_DOUBT = 1.08
 
 
@@ -36,7 +36,7 @@ def run_finals(
         waiting = sorted((o for o in offers if o not in taken), key=lambda o: hoped(o).rank(goal))
         if len(trials) >= 3:
             best = trials[0].offer
-            spent = sum(3 * offer.concurrency for offer in taken) > EFFORT and best.strain <= 1
+            spent = sum(trial.effort for trial in trials) > EFFORT and best.strain <= 1
             waiting = (
                 []
                 if spent

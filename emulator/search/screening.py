@@ -111,6 +111,7 @@ class Family:
 
 def aggregated(goal: Goal, budget: Budget, curve: Curve) -> Family:
     concurrency: Array
+    rate: Array
     groups, one = curve.plan.attention_dp, np.ones_like(curve.batch)
     each = curve.requests_per_second(goal.osl)
     dp: Array = one * (budget.dp or budget.gpus // curve.plan.gpus)
@@ -126,6 +127,7 @@ def aggregated(goal: Goal, budget: Budget, curve: Curve) -> Family:
         ttft, tpot = (np.interp(batch, curve.batch, y) for y in (curve.tail, curve.tpot))
         ttft = ttft + np.maximum(batch / curve.batch[-1] - 1, 0) * goal.osl * tpot
         rate = dp * np.interp(batch, curve.batch, each)
+    rate = _as_measured(goal, rate, prefill_load=rate / np.maximum(dp, 1) / curve.prefill_rate)
     return Family(budget, curve, None, dp, 0 * one, concurrency, ttft, tpot, rate)
 
 
@@ -164,10 +166,14 @@ def separate(goal: Goal, budget: Budget, decode: Curve, prefill: Curve) -> Famil
         ttft = np.where(rate >= goal.rate, ttft, np.inf)
     elif goal.concurrency:
         ttft = np.maximum(ttft, goal.concurrency / rate - goal.osl * tpot)
-    arrays = np.broadcast_arrays(dp, prefill_dp, rate * (ttft + goal.osl * tpot), ttft, tpot, rate)
-    return Family(
-        budget, decode, prefill, *(np.nan_to_num(a.ravel(), posinf=np.inf) for a in arrays)
-    )
+    concurrency, rate = rate * (ttft + goal.osl * tpot), _as_measured(goal, rate, load)
+    arrays = np.broadcast_arrays(dp, prefill_dp, concurrency, ttft, tpot, rate)
+    return Family(budget, decode, prefill, *(array.ravel() for array in arrays))
+
+
+def _as_measured(goal: Goal, rate: Array, prefill_load: Array) -> Array:
+    """Two waves take two cycles, and on top the time over which a wave's prompts are spread."""
+    return rate if goal.rate else rate * 2 / (2 + np.minimum(prefill_load, 1))
 
 
 def prefill_leaders(goal: Goal, curves: Sequence[Curve]) -> list[Curve]:

@@ -37,6 +37,8 @@ class Trial:
     """With the simulated figures in place of the estimates."""
     given: dict[str, Any]
     result: SimulationResult
+    effort: int
+    """Requests that were simulated to find it."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class _Bench:
         result = build_result(
             SimulationResult, SimulateOptions(**given), *self._kept[1:], seconds, HostUse()
         )
-        return Trial(self.best, given, result)
+        return Trial(self.best, given, result, sum(3 * offer.concurrency for offer in self.tried))
 
 
 def _options(finalist: Finalist, offer: Offer) -> dict[str, Any]:
@@ -159,7 +161,16 @@ def _next_load(finalist: Finalist, tried: list[Offer]) -> Offer | None:
     )
     low, high = met.concurrency if met else 0, failed.concurrency if failed else last.most + step
 
-    if met and failed:
+    goal = finalist.goal
+    if failed is last and last.prefill and last.ttft > goal.ttft and last.tpot <= goal.tpot:
+        # The queue for the prefill pool holds the excess requests, by Little's law.
+        if met and last.requests_per_second < (1 + 2 * CLOSE_ENOUGH) * met.requests_per_second:
+            return None
+        decoding = goal.osl * last.tpot
+        guess = last.concurrency * (0.6 * goal.ttft + decoding) / (last.ttft + decoding)
+        if guess < low * (1 + CLOSE_ENOUGH):
+            guess = (2 * low + high) / 3
+    elif met and failed:
         if failed.requests_per_second < (1 + CLOSE_ENOUGH) * met.requests_per_second:
             return None
         reach = (1 - met.strain) / (failed.strain - met.strain)
@@ -170,6 +181,8 @@ def _next_load(finalist: Finalist, tried: list[Offer]) -> Offer | None:
     else:
         # Strain grows less than in proportion to the load.
         guess = last.concurrency * min(max(last.strain, 0.25) ** -1.5, 2.0)
+        if last.prefill:  # Its pools were matched to the load, so there is little to gain.
+            guess = min(guess, 1.1 * last.concurrency)
         guess = max(guess, last.concurrency * (0.5 if len(tried) < 3 else 0.2))
         if (
             met

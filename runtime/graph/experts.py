@@ -71,4 +71,6 @@ class Experts(Op):
 def hit_chances(experts: Axis, top_k: int) -> list[float]:
     """For each rank, the chance that it holds one of a token's experts, all being as likely."""
     choices = comb(experts.count, top_k)
-    return [1 - comb(experts.count - len(span), top_k) / choices for span in experts.spans]
+    held = list(map(len, experts.spans))
+    chances = {n: 1 - comb(experts.count - n, top_k) / choices for n in set(held)}
+    return [chances[n] for n in held]

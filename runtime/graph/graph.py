@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cache
+from operator import is_
 from typing import Any, TypeVar
 
 from runtime.graph.attention import Attention
@@ -84,16 +86,26 @@ class Graph:
 def rewrite(node: Node, kind: type[T], change: Callable[[T], T]) -> Node:
     """A copy of a graph, block or op in which everything of one type has been changed."""
 
+    done: dict[int, Any] = {}  # Many ops share each value and axis.
+
     def visit(item: Any) -> Any:
         if isinstance(item, kind):
             return change(item)
-        if isinstance(item, tuple):
-            return tuple(map(visit, item)) if item and is_dataclass(item[0]) else item
-        if is_dataclass(item) and not isinstance(item, type):
-            old = {field.name: getattr(item, field.name) for field in fields(item)}
-            new = {name: now for name, was in old.items() if (now := visit(was)) is not was}
-            return replace(item, **new) if new else item
-        return item
+        if type(item) is tuple:
+            parts = tuple(map(visit, item)) if item and _nested(type(item[0])) else item
+            return item if all(map(is_, parts, item)) else parts
+        if id(item) not in done:
+            old = ((name, getattr(item, name)) for name in _nested(type(item)))
+            new = {name: now for name, was in old if (now := visit(was)) is not was}
+            done[id(item)] = replace(item, **new) if new else item
+        return done[id(item)]
 
     result: Node = visit(node)
     return result
+
+
+@cache
+def _nested(kind: type) -> tuple[str, ...]:
+    """The fields of a dataclass that can hold others."""
+    plain = (str, int, float, bool)
+    return tuple(f.name for f in fields(kind) if f.type not in plain) if is_dataclass(kind) else ()

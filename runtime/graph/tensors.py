@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 from math import prod
 
 from runtime.graph.work import Measure
@@ -37,10 +36,10 @@ class Axis:
     def size(self, rank: int) -> int:
         return len(self.span(rank)) * self.unit
 
-    @cached_property
+    @property
     def most(self) -> int:
-        """Items on the rank that has most."""
-        return max(map(len, self.spans), default=self.count)
+        """Items on the rank that has most, which is the first."""
+        return len(self.spans[0]) if self.spans else self.count
 
     @property
     def width(self) -> int:

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import emulator
+from emulator.cost.calibration import Calibration, LinkFit, Overheads, Tuning, load_calibration
 from emulator.cost.experts import ExpertsTerm, expected_busiest
-from emulator.cost.model import CostModel, Efficiency
+from emulator.cost.model import CostModel
 from emulator.cost.playback import play
 from emulator.cost.pricing import PricedProgram
 from emulator.cost.terms import Routes
@@ -27,12 +28,11 @@ MODELS = [LLAMA_70B, DEEPSEEK, "openai/gpt-oss-20b", "zai-org/GLM-5", "Qwen/Qwen
 GRAPHS = {name: find_model(name).graph() for name in MODELS}
 
 
-def priced(program, chip="gb200-nvl72", **options):
+def priced(program, chip="gb200-nvl72", calibration=None):
     chip = load_chip(chip) if isinstance(chip, str) else chip
     placement = Placement(Cluster(chip, program.plan.gpus), program.plan)
-    return PricedProgram(
-        program, placement, CostModel(placement.cluster, 1e-4, **options)
-    ), placement
+    tuning = Tuning.of(calibration or load_calibration(None), chip.gpu.architecture, "vllm")
+    return PricedProgram(program, placement, CostModel(placement.cluster, tuning)), placement
 
 
 def load(decodes=0, prefill=0, context=1000, groups=1):
@@ -92,19 +92,25 @@ def test_a_mismatched_exchange_names_the_waiting_ranks():
 def test_an_all_reduce_takes_a_rings_time(chip, link):
     chip = with_link(load_chip(chip), link, gb_per_s=50, latency_us=0)
     program = shard(tiny_graph(hidden_size=5000, num_attention_heads=8), Plan(tp=8))
-    costs, _ = priced(program, chip, efficiency=Efficiency(link=1))
+    ideal = Calibration(links={"all_reduce/hopper/vllm": LinkFit(bulk_rate=1)})
+    costs, _ = priced(program, chip, ideal)
     term = next(term for term in costs.terms[0] if isinstance(term.op, AllReduce))
-    assert term.parts(np.array(10_000.0)).seconds == pytest.approx(3.5e-3)  # of 100 MB
+    reached = 0.95 if link == "network" else 1
+    assert term.parts(np.array(10_000.0)).seconds == pytest.approx(3.5e-3 / reached)  # of 100 MB
+    fitted = next(t for t in priced(program, chip)[0].terms[0] if isinstance(t.op, AllReduce))
+    assert fitted.parts(np.array(10_000.0)).seconds >= 3.5e-3
     assert term.traffic.wire == {link: 2 * 7 * 10_000}
 
 
 def experts_term(plan):
-    costs, _ = priced(shard(GRAPHS[DEEPSEEK], plan))
+    uniform = {"overheads": {"blackwell/vllm": Overheads(imbalance=0)}}
+    calibration = load_calibration(None).model_copy(update=uniform)
+    costs, _ = priced(shard(GRAPHS[DEEPSEEK], plan), calibration=calibration)
     return next(term for term in costs.terms[0] if isinstance(term, ExpertsTerm))
 
 
 def test_one_token_reads_only_its_own_experts():
-    assert expected_busiest(experts_term(Plan()).op, np.array(1.0)) == pytest.approx((8, 8))
+    assert expected_busiest(experts_term(Plan()).op, np.array(1.0), 2.0) == pytest.approx((8, 8))
 
 
 @pytest.mark.parametrize("ep", [1, 8, 72])
@@ -131,7 +137,7 @@ def test_one_token_costs_the_weight_read_and_an_adjustable_overhead():
     )
     assert bare.metrics.mean_ttft_ms > 64e9 / 4.9e12 * 1e3
     assert slow.metrics.mean_ttft_ms - bare.metrics.mean_ttft_ms == pytest.approx(5)
-    assert slow.step_time[0].by_category_ms["overhead"] == pytest.approx(5)
+    assert slow.step_time[0].by_category_ms["overhead"] > 5
 
 
 def test_each_scale_lengthens_its_part_and_all_three_the_whole():
@@ -143,3 +149,18 @@ def test_each_scale_lengthens_its_part_and_all_three_the_whole():
     names, plain = ("compute_scale", "memory_scale", "nvlink_scale"), duration()
     assert all(1.03 * plain < duration(**{name: 2}) < 1.9 * plain for name in names)
     assert duration(**dict.fromkeys(names, 2)) == pytest.approx(2 * plain)
+
+
+def test_a_chip_with_half_the_bandwidth_takes_twice_as_long_and_is_marked(tmp_path):
+    (tmp_path / "half.toml").write_text('extends = "gh200"\ngpu.hbm_gb_per_s = 2450')
+    options = {"isl": 16, "osl": 500, "requests": 1}
+    full, half = (
+        emulator.simulate("Qwen/Qwen3-32B", chip=c, **options)
+        for c in ("gh200", tmp_path / "half.toml")
+    )
+    matmuls = [result.step_time[0].by_category_ms["matmul"] for result in (full, half)]
+    assert matmuls[1] == pytest.approx(2 * matmuls[0], rel=0.08)
+    assert half.timing_basis.startswith("Uncalibrated: data sheet only")
+    assert full.timing_basis.startswith("Carried over from h100-sxm and h200-sxm")
+    measured = emulator.simulate("Qwen/Qwen3-32B", chip="gb200-8gpu", **options).timing_basis
+    assert measured.startswith("Measured on this chip: the median error is")

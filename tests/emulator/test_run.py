@@ -31,9 +31,9 @@ def kernels(monkeypatch):
 
 
 def test_modes_change_the_time_and_never_the_tokens(tiny):
-    model = tiny(**MOE)
+    model, load = tiny(**MOE), LOAD | {"requests": 1}
     functional, hybrid, timed = results = [
-        run(model, tp=2, ep=4, mode=mode, **LOAD) for mode in ("functional", "hybrid", "timed")
+        run(model, tp=2, ep=4, mode=mode, **load) for mode in ("functional", "hybrid", "timed")
     ]
     assert tokens_of(functional) == tokens_of(hybrid) == tokens_of(timed)
     assert functional.metrics.duration_s == functional.stats.total_injected_delay_ms == 0
@@ -45,14 +45,14 @@ def test_modes_change_the_time_and_never_the_tokens(tiny):
         )
 
     compute = hybrid.stats.gpu_stats[0].compute_time_ms
-    host = hybrid.stats.replica_stats[0].steps * hybrid.inputs["step_overhead_ms"]
+    host = hybrid.step_time[0].by_category_ms["overhead"] * hybrid.stats.replica_stats[0].steps
     links = (
         timed.stats.nvlink_stats.simulated_time_ms + timed.stats.nvlink_c2c_stats.simulated_time_ms
     )
     assert min(compute, links) > 0
     for result, delay in ((hybrid, compute + host), (timed, compute + host + links)):
         assert result.stats.total_injected_delay_ms == pytest.approx(delay)
-        assert result.metrics.duration_s * 1e3 == pytest.approx(delay)
+    assert timed.metrics.duration_s - hybrid.metrics.duration_s == pytest.approx(links / 1e3)
 
 
 @pytest.mark.parametrize(

@@ -202,10 +202,10 @@ def test_a_cache_transfer_is_priced_and_shares_its_link():
 
     one, two = (moved(n, chip="gh200", gpus=2).network_stats for n in (1, 2))
     assert one.total_bytes_transferred == 1_342_177_280
-    assert one.simulated_time_ms == pytest.approx(26.8 / 0.8, rel=0.01)  # links reach 80%
+    assert one.simulated_time_ms == pytest.approx(26.8 / 0.95, rel=0.01)  # what a NIC reaches
     assert two.simulated_time_ms == pytest.approx(4 * one.simulated_time_ms, rel=0.01)
     inside = moved(1, chip="gb200-8gpu").nvlink_stats
-    assert inside.simulated_time_ms == pytest.approx(1.49 / 0.8, rel=0.01)
+    assert inside.simulated_time_ms == pytest.approx(1.49 / 0.83, rel=0.01)
 
 
 def test_transfers_share_only_the_links_that_they_cross_and_only_while_they_last():
