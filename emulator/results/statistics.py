@@ -56,7 +56,7 @@ def statistics(service: Service, books: list[Books], host: HostUse, wall_seconds
             for kind, size in account.wire.items():
                 links[kind].bytes += size
                 links[kind].transfers += account.runs * term.traffic.transfers
-        if isinstance(term.op, Collective):
+        if term.link and isinstance(term.op, Collective):
             payloads[term.op.kind] += account.payload
 
     # The host does a collective in one go, so its time is split as the bytes are.

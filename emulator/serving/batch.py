@@ -108,8 +108,11 @@ class MicroBatch:
         replica, more = self.replica, steps - 1
         end = first_end + more * (second_gap + growth * (more - 1) / 2)
         if self.decoding:
-            if self._measured:
+            if self._measured and self._mixes:
                 replica.note_gaps(first_end - self._last_end, growth, steps, self._measured)
+            elif self._measured:  # The first gap may hold steps of prompts.
+                replica.note_gaps(first_end - self._last_end, 0, 1, self._measured)
+                replica.note_gaps(second_gap, growth, more, self._measured)
             if self._late:
                 for request in self._late:
                     replica.note_gaps(first_end - request.last_token, 0, 1, 1)

@@ -104,8 +104,10 @@ def rewrite(node: Node, kind: type[T], change: Callable[[T], T]) -> Node:
     return result
 
 
-@cache
-def _nested(kind: type) -> tuple[str, ...]:
+def _nested_fields(kind: type) -> tuple[str, ...]:
     """The fields of a dataclass that can hold others."""
     plain = (str, int, float, bool)
     return tuple(f.name for f in fields(kind) if f.type not in plain) if is_dataclass(kind) else ()
+
+
+_nested: Callable[[type], tuple[str, ...]] = cache(_nested_fields)
