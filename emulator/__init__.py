@@ -27,10 +27,14 @@ if TYPE_CHECKING:
     from reports.search import PlanResult as PlanResult
     from topologies.errors import SuperchipError as SuperchipError
 
-_COMMANDS = ("run", "simulate", "plan", "validate", "calibrate", "report")
+_COMMANDS = ("run", "simulate", "plan", "validate", "calibrate", "report", "verify", "bench")
 _HOMES = {name: f"emulator.commands.{name}" for name in _COMMANDS} | {
     "chips": "emulator.commands.catalog",
     "models": "emulator.commands.catalog",
+    "expand_graph": "emulator.commands.graph",
+    "patch_graph": "emulator.commands.graph",
+    "export_graph": "emulator.commands.graph",
+    "run_onnx": "emulator.commands.onnx",
     "RunResult": "reports.records",
     "SimulationResult": "reports.records",
     "PlanResult": "reports.search",

@@ -105,7 +105,7 @@ class SteadyState:
         burst: Numbers,
         step_tokens: Array | None = None,
     ) -> "SteadyState":
-        """`isl` and `osl` are mean lengths. A full step has `step_tokens`, or the engine's limit."""
+        """`isl` and `osl` are mean lengths. A full step has `step_tokens`, or the limit."""
         c, isl, osl, burst = np.broadcast_arrays(
             *map(np.atleast_1d, (concurrency, isl, osl, burst))
         )

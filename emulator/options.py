@@ -19,6 +19,7 @@ Share = Annotated[float, Gt(0), Le(1)]
 Amount = Annotated[float, Ge(0), Le(1e6)]
 Scale = Annotated[float, Ge(1e-6), Le(1e6)]
 Limit = Annotated[float, Ge(1e-3), Le(1e9)]
+ChipChoice = str | Path | dict[str, Any]  # A dictionary is what a chip file would hold.
 ByteCount = NewType("ByteCount", int)  # A plain int would make the flag refuse 512MiB.
 
 _SCHEDULER = "The address of a Dask scheduler (default: this machine's cores)."
@@ -37,8 +38,8 @@ def leaves(annotation: Any) -> list[Any]:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Literal:
         return list(arguments)
-    if origin in (None, list):
-        return [list[str] if origin else annotation]
+    if origin in (None, list, dict):
+        return [list[str] if origin is list else annotation]
     return [
         leaf for part in arguments[: 1 if origin is Annotated else None] for leaf in leaves(part)
     ]
@@ -126,7 +127,7 @@ class ReportOptions:
 class ServingOptions(ReportOptions, DeploymentOptions):
     """What `run` and `simulate` share."""
 
-    chip: str | Path = option("Cluster", "A profile (see `superchip chips`) or a file.", "gh200")
+    chip: ChipChoice = option("Cluster", "A profile (see `superchip chips`) or a file.", "gh200")
     requests: Requests | None = option("Workload", "Requests to measure.")
     warmup_requests: Annotated[int, Ge(0), Le(MAX_REQUESTS)] = option(
         "Workload", "Requests served first and not measured.", 0
@@ -135,6 +136,8 @@ class ServingOptions(ReportOptions, DeploymentOptions):
     mode: Literal["functional", "timed", "hybrid"] = option(
         "Timing", "What takes time: nothing, everything, or all but the links.", "timed"
     )
+    graph: str | Path | None = option("Kernels", "An execution graph, which selects the kernels.")
+    patch: str | Path | None = option("Kernels", "A patch to that graph, or to the model's own.")
     csv: str | Path | None = option("Files", "Write a row for each request.")
     timeline: str | Path | None = option("Files", "Write a Chrome trace for Perfetto, op by op.")
     timeline_window: str | None = option(
@@ -144,7 +147,7 @@ class ServingOptions(ReportOptions, DeploymentOptions):
 
 @dataclass(frozen=True)
 class PlanOptions(ReportOptions, DeploymentOptions):
-    chip: list[str | Path] | str | Path = option("Cluster", "Repeat it to compare chips.", "gh200")
+    chip: list[ChipChoice] | ChipChoice = option("Cluster", "Repeat it to compare chips.", "gh200")
     ttft: Limit | None = option("Search", "The limit on the time to the first token, in ms.")
     tpot: Limit | None = option("Search", "The limit on the time per output token, in ms.")
     percentile: Annotated[float, Gt(0), Le(100)] = option("Search", "That the limits bind.", 90.0)

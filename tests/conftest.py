@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from emulator.cli import main
+from emulator.cli.main import main
 from runtime.providers.webgpu.device import NoAdapterError, open_device
 from runtime.weights import hub, text
 from tests.support import TINY

@@ -15,10 +15,10 @@ def profile_names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("*.toml"))
 
 
-def load_chip(name: str | Path) -> Chip:
-    """A profile by name, or a chip file by path."""
-    path = _locate(str(name), Path())
-    fields, sources = _resolve(path, ())
+def load_chip(name: str | Path | dict[str, Any]) -> Chip:
+    """A profile by name, a chip file by path, or what such a file would hold."""
+    path = Path("chip") if isinstance(name, dict) else _locate(str(name), Path())
+    fields, sources = _resolve(path, (), name if isinstance(name, dict) else None)
     with validating(path):
         return Chip.model_validate({**fields, "sources": sources})
 
@@ -35,11 +35,17 @@ def _locate(name: str, base: Path) -> Path:
     )
 
 
-def _resolve(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], dict[str, str]]:
+def _resolve(
+    path: Path, children: tuple[Path, ...], given: dict[str, Any] | None = None
+) -> tuple[dict[str, Any], dict[str, str]]:
     """A file's fields laid over those of the file that it extends, and each figure's source."""
     if path.resolve() in children:
         raise SuperchipError(f"{path} extends itself. Name a profile or another file.")
-    document = {"name": path.stem, "description": f"From {path.name}", **read_document(path)}
+    document = {
+        "name": path.stem,
+        "description": f"From {path.name}",
+        **(given or read_document(path)),
+    }
     fields: dict[str, Any] = {}
     sources: dict[str, str] = {}
     if "extends" in document:

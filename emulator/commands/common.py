@@ -61,7 +61,9 @@ def check_outputs(options: object) -> None:
         return [p for place in given for p in (place if isinstance(place, list) else [place])]
 
     outputs = places("save", "csv", "html", "timeline", "predictions")
-    inputs = places("model", "chip", "trace", "config", "calibration", "file", "also")
+    inputs = places(
+        "model", "chip", "trace", "config", "calibration", "file", "also", "graph", "patch"
+    )
     check_paths(outputs, inputs, *places("figures"))
 
 
@@ -75,7 +77,7 @@ def inputs_of(options: object) -> dict[str, Any]:
 
 def check_paths(outputs: Sequence[Place], inputs: Sequence[Place], folder: Place = None) -> None:
     paths = [Path(p) for p in outputs if p]
-    files.check_outputs(paths, [Path(p) for p in inputs if p])
+    files.check_outputs(paths, [Path(p) for p in inputs if isinstance(p, str | Path)])
     if folder:
         files.check_folder(Path(folder), paths)
 

@@ -11,16 +11,17 @@ from emulator.options_host import host_budgets
 from emulator.progress import reporter
 from emulator.results.host import host_use
 from emulator.results.record import build_result
-from emulator.sampling import Sampler
+from emulator.sampling import Observer, Sampler
 from emulator.serving.service import Deployment, Service
 from emulator.session import ValueSession
 from emulator.setup import set_up
+from emulator.subject import model_of
 from emulator.workloads.prompts import random_prompts
 from emulator.workloads.workload import Defaults, Workload, build_workload, refuse_together
 from parallelism.execution import compile_program
 from reports.records import Output, ProviderRecord, RunResult
 from runtime.graph.ops import Op
-from runtime.models.catalog import Model, find_model
+from runtime.models.catalog import Model
 from runtime.providers.choice import open_provider
 from runtime.weights.assets import Assets, RandomAssets, StoredAssets
 from topologies.errors import SuperchipError
@@ -34,13 +35,19 @@ log = logging.getLogger("superchip")
 @common.takes(RunOptions)
 def run(options: RunOptions) -> RunResult:
     """Generate real tokens on the emulated cluster, and time them."""
-    started, progress = perf_counter(), reporter.get()
     common.check_outputs(options)
+    result = generation(options)
+    common.write_outputs(options, result)
+    return result
+
+
+def generation(options: RunOptions, observe: Observer | None = None) -> RunResult:
+    started, progress = perf_counter(), reporter.get()
     texts = [options.prompt] if isinstance(options.prompt, str) else options.prompt or []
     _check(options, texts)
 
     # A built-in shape lets a bad plan be refused without the network.
-    model = find_model(options.model)
+    model = model_of(options)
     workload = build_workload(options, _defaults(model), [1] * len(texts))
     provider = open_provider(options.provider, host_budgets(options))
     provider.check([op for op, _ in model.graph().ops(Op)])
@@ -67,7 +74,7 @@ def run(options: RunOptions) -> RunResult:
         session = ValueSession(
             kernels,
             prompts,
-            Sampler(options.temperature, options.seed),
+            Sampler(options.temperature, options.seed, observe),
             frozenset() if options.ignore_eos else assets.end_tokens(),
             lambda done: progress("Generating", min(done, total), total),
         )
@@ -92,13 +99,11 @@ def run(options: RunOptions) -> RunResult:
         load_time_ms=load_seconds / MS,
         decode_tokens_per_s=session.decode_speed,
     )
-    result = build_result(
+    return build_result(
         *(RunResult, options, setup, workload, service, perf_counter() - started, host),
         outputs=outputs,
         provider=record,
     )
-    common.write_outputs(options, result)
-    return result
 
 
 def _defaults(model: Model) -> Defaults:
@@ -125,7 +130,7 @@ def _assets(options: RunOptions, model: Model) -> tuple[Model, Assets]:
             "f32 checkpoints execute. Use an unquantised one with --weights, or --random-weights."
         )
     if model.folder is None:
-        model = find_model(options.model, files=True)
+        model = model_of(options, files=True)
     assert model.folder
     return model, StoredAssets(model.folder, model.hub_id, model.config.eos)
 

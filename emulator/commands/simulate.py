@@ -11,9 +11,9 @@ from emulator.results.record import build_result
 from emulator.results.statistics import HostUse
 from emulator.serving.service import Service
 from emulator.setup import set_up
+from emulator.subject import model_of
 from emulator.workloads.workload import Defaults, build_workload
 from reports.records import SimulationResult
-from runtime.models.catalog import find_model
 
 DEFAULTS = Defaults(isl=1024, osl=256, concurrency=32)
 
@@ -32,7 +32,7 @@ def simulation(
 ) -> SimulationResult:
     """`calibration` stands in for the options' file."""
     started = perf_counter()
-    model = find_model(options.model)
+    model = model_of(options)
     with common.collector_paused():
         workload = build_workload(options, DEFAULTS)
         setup = set_up(options, model, workload.longest, calibration)

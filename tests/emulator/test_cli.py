@@ -13,7 +13,9 @@ from runtime.providers.webgpu import provider as webgpu
 SMALL = "Qwen/Qwen3-0.6B"
 
 
-@pytest.mark.parametrize("command", ["run", "simulate", "report", "chips", "models"])
+@pytest.mark.parametrize(
+    "command", ["run", "simulate", "plan", "validate", "calibrate", "report", "chips", "models"]
+)
 def test_help_has_an_example(superchip, command):
     status, out, _ = superchip(command, "--help")
     assert status == 0
@@ -21,7 +23,7 @@ def test_help_has_an_example(superchip, command):
 
 
 def test_help_imports_nothing_slow():
-    code = "import sys, emulator.cli; print({'numpy', 'pydantic', 'wgpu'} & set(sys.modules))"
+    code = "import sys, emulator.cli.main; print({'numpy', 'pydantic', 'wgpu'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

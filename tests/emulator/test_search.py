@@ -119,7 +119,8 @@ def test_launch_flags():
     inputs |= {"max_num_batched_tokens": 64, "max_model_len": 99}
     commands = launch_commands(Plan(tp=2, attention_dp=4, ep=8), inputs, node_gpus=4)
     assert commands["vllm"].startswith(
-        "vllm serve 'my model' --tensor-parallel-size 2 --data-parallel-size 4 --enable-expert-parallel"
+        "vllm serve 'my model' --tensor-parallel-size 2 --data-parallel-size 4 "
+        "--enable-expert-parallel"
     )
     assert commands["vllm"].endswith("--cpu-offload-gb 9.31")  # in GiB
     assert (

@@ -1,15 +1,16 @@
-"""The `superchip` command. Whatever is slow to import is imported by the command that needs it."""
+"""The entry point, and the commands that time or describe a deployment."""
 
 import io
 import logging
 import sys
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 import emulator
-from emulator.flags import JsonFlag, with_flags
+from emulator.cli import bench, graph, verify
+from emulator.cli.flags import JsonFlag, with_flags
+from emulator.cli.output import emit, serve
 from emulator.options import (
     CalibrateOptions,
     PlanOptions,
@@ -35,7 +36,7 @@ app = typer.Typer(
 @with_flags(RunOptions)
 def run(as_json: bool, **options: Any) -> None:
     """Generate real tokens on the emulated cluster, and time them."""
-    _serve(emulator.run, options, as_json)
+    serve(emulator.run, options, as_json)
 
 
 @app.command(
@@ -45,7 +46,7 @@ def run(as_json: bool, **options: Any) -> None:
 @with_flags(SimulateOptions)
 def simulate(as_json: bool, **options: Any) -> None:
     """Time a workload from shapes alone, for a model of any size."""
-    _serve(emulator.simulate, options, as_json)
+    serve(emulator.simulate, options, as_json)
 
 
 @app.command(
@@ -54,9 +55,11 @@ def simulate(as_json: bool, **options: Any) -> None:
 )
 @with_flags(PlanOptions)
 def plan(as_json: bool, **options: Any) -> None:
-    """Search parallelism plans under latency limits. A plan option that is given is held fixed,
-    and --rate asks for the fewest GPUs that carry that load."""
-    if not _serve(emulator.plan, options, as_json).meets_limits:
+    """Search parallelism plans under latency limits.
+
+    A plan option that is given is held fixed. --rate asks for the fewest GPUs that carry a load.
+    """
+    if not serve(emulator.plan, options, as_json).meets_limits:
         raise typer.Exit(1)
 
 
@@ -64,7 +67,7 @@ def plan(as_json: bool, **options: Any) -> None:
 @with_flags(ValidateOptions)
 def validate(as_json: bool, **options: Any) -> None:
     """Simulate each measured deployment, and score the predictions."""
-    if not _serve(emulator.validate, options, as_json).coverage:
+    if not serve(emulator.validate, options, as_json).coverage:
         raise typer.Exit(1)
 
 
@@ -72,7 +75,7 @@ def validate(as_json: bool, **options: Any) -> None:
 @with_flags(CalibrateOptions)
 def calibrate(as_json: bool, **options: Any) -> None:
     """Fit the cost model to measured deployments, on top of the calibration that ships."""
-    _serve(emulator.calibrate, options, as_json)
+    serve(emulator.calibrate, options, as_json)
 
 
 @app.command(epilog="Example: superchip report tp4.json tp8.json --html comparison.html")
@@ -87,7 +90,7 @@ def report(
 
     record = emulator.report(*results, html=html, figures=figures)
     if as_json or not html:
-        _print(record, as_json, lambda: show_record(record))
+        emit(record, as_json, lambda: show_record(record))
 
 
 @app.command(epilog="Example: superchip chips gb200-nvl72")
@@ -99,7 +102,7 @@ def chips(
     from reports.catalog import show_chips
 
     record = emulator.chips(chip)
-    _print(record, as_json, lambda: show_chips(record, detailed=bool(chip)))
+    emit(record, as_json, lambda: show_chips(record, detailed=bool(chip)))
 
 
 @app.command(epilog="Example: superchip models deepseek-ai/DeepSeek-R1 --chip gb200-nvl72")
@@ -112,29 +115,11 @@ def models(
     from reports.catalog import show_models
 
     record = emulator.models(model, chip=chip)
-    _print(record, as_json, lambda: show_models(record, detailed=bool(model)))
+    emit(record, as_json, lambda: show_models(record, detailed=bool(model)))
 
 
-def _serve(command: Callable[..., Any], options: dict[str, Any], as_json: bool) -> Any:
-    from emulator.progress import showing_progress
-
-    with showing_progress():
-        result = command(**options)
-
-    def show() -> None:
-        from reports.summaries import show_record
-
-        show_record(result)
-
-    _print(result, as_json, show)
-    return result
-
-
-def _print(record: Any, as_json: bool, show: Callable[[], None]) -> None:
-    if as_json:
-        print(record.model_dump_json(indent=2, ensure_ascii=True))
-    else:
-        show()
+for more in (verify, graph, bench):
+    app.add_typer(more.app)
 
 
 def main() -> None:

@@ -1,0 +1,5 @@
+"""`superchip bench`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`superchip graph`."""
+
+import typer
+
+app = typer.Typer()

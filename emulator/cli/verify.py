@@ -1,0 +1,5 @@
+"""`superchip verify`."""
+
+import typer
+
+app = typer.Typer()
