@@ -19,6 +19,8 @@ from topologies.errors import SuperchipError
 from topologies.units import format_bytes
 
 Floats = NDArray[np.float32]
+Ranked = list[Floats]
+"""An array for each rank."""
 Progress = Callable[[int, int], None]
 """Called with the amount done and the total."""
 
@@ -30,6 +32,11 @@ class Node:
     op: Op
     layer: int
     stage: int
+
+
+Watch = Callable[[Node, list[Ranked]], None]
+"""Called with a node and, for each of its outputs, each rank's [rows, width]. A rank has the rows
+of its attention group or, between a dispatch and its combine, those that were sent to it."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +109,18 @@ class Kernel(ABC):
         """Host time spent handing over tokens."""
 
     @abstractmethod
-    def execute(self, chunks: Sequence[Chunk], *, logits: bool = False) -> Outputs:
-        """One forward pass. A chunk may read cache rows that an earlier one writes."""
+    def execute(
+        self, chunks: Sequence[Chunk], *, logits: bool = False, watch: Watch | None = None
+    ) -> Outputs:
+        """One forward pass. A chunk may read cache rows that an earlier one writes.
+
+        `watch` sees every node in running order, and needs a provider that was opened unfused.
+        """
+
+    @abstractmethod
+    def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Copy cache slots (page x page size + offset) from source to target, in every layer and
+        on every rank. All sources are read before any target is written; no target comes twice."""
 
     @abstractmethod
     def read_cache(self, layer: int, pages: Sequence[int]) -> Floats:

@@ -1,6 +1,8 @@
 """wgpu against NumPy, where kernels and adapters are most likely to go wrong."""
 
 from dataclasses import replace
+from itertools import chain
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from parallelism.sharding import shard
 from runtime.graph.tensors import Role
 from runtime.models.catalog import find_model
 from runtime.providers.base import Chunk
+from runtime.providers.choice import open_provider
 from runtime.providers.webgpu.device import Device
 from runtime.providers.webgpu.provider import WgpuProvider
 from runtime.store.budgets import Budgets
@@ -48,6 +51,61 @@ def test_every_op_has_an_unfused_kernel(device, fields):
     graph = tiny_graph(**fields)
     provider = WgpuProvider(device, unfused=lambda _: True)
     assert same(logits(sharded(graph, fields), provider, [1]), unsharded_logits(graph, lengths=[1]))
+
+
+def watched(program, provider):
+    """Of a step that takes two passes on a CPU adapter, and in which the groups take turns."""
+    kernel, seen, groups = compiled(program, provider), [], program.plan.attention_dp
+    tokens = np.random.default_rng(0).integers(37, size=270).tolist()
+    chunks = [
+        Chunk(tokens[:3], 0, [0], groups - 1, outputs=2),
+        Chunk(tokens, 0, list(range(2, 70)), 0),
+        Chunk(tokens[5:7], 0, [1], groups - 1, outputs=0),
+    ]
+    kernel.execute(chunks, watch=lambda *call: seen.append(call))
+    assert [node for node, _ in seen] == list(kernel.subgraph.nodes)
+    return seen
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize(
+    ("fields", "plan", "budget"),
+    [(MLA, Plan(tp=2, ep=2), None), (MOE, Plan(tp=4, ep=2, pp=2), 400_000)],
+)
+def test_both_providers_show_a_watcher_the_same_arrays(fields, plan, budget):
+    program = shard(tiny_graph(**fields), plan)
+    on_device = watched(program, open_provider("wgpu", Budgets(vram=budget), unfused=True))
+    for (node, actual), (_, expected) in zip(on_device, watched(program, "numpy"), strict=True):
+        for pair in zip(chain(*actual), chain(*expected), strict=True):
+            np.testing.assert_allclose(*pair, atol=1e-4, strict=True, err_msg=node.op.name)
+
+
+@pytest.mark.parametrize("setting", ["numpy", "wgpu", "windows", "budget"])
+def test_moved_cache_rows_are_all_read_before_any_is_written(request, monkeypatch, setting):
+    provider = setting
+    if setting != "numpy":
+        device = request.getfixturevalue("device")
+        target = replace(device.target, binding_bytes=16384) if setting == "windows" else None
+        budgets = Budgets(vram=300_000 if setting == "budget" else None)
+        provider = WgpuProvider(device, target, budgets=budgets)
+    kernel = compiled(shard(tiny_graph(num_hidden_layers=4), Plan(tp=2)), provider)
+    rng, pages = np.random.default_rng(0), list(range(300))
+    entries = rng.normal(size=(4, 1200, 2, 1, 12)).astype(np.float32)
+    for layer in range(4):
+        kernel.write_cache(layer, pages, entries[layer])
+    for count in (0, 3, 40, 2):
+        sources = rng.permutation(1200)[:count]
+        targets = np.roll(sources, 1)
+        entries[:, targets] = entries[:, sources]
+        with monkeypatch.context() as patch:
+            if setting in ("wgpu", "windows"):
+                patch.setattr(device, "queue", Mock(wraps=device.queue))
+            kernel.move_rows(list(zip(sources.tolist(), targets.tolist(), strict=True)))
+            if setting in ("wgpu", "windows") and count:
+                assert [call[0] for call in device.queue.mock_calls] == ["write_buffer", "submit"]
+    for layer in range(4):
+        assert np.array_equal(kernel.read_cache(layer, pages), entries[layer])
+    assert setting != "budget" or provider.store.evictions
 
 
 def test_opengl(opengl_device):

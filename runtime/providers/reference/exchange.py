@@ -1,12 +1,12 @@
 """The collectives, on a list with each rank's array."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime.graph.collectives import AllToAll
-from runtime.providers.base import Floats
-
-Ranked = list[Floats]
+from runtime.providers.base import Ranked
 
 
 def all_reduce(terms: Ranked, tp: int) -> Ranked:
@@ -33,7 +33,7 @@ class Exchange:
                 own = op.experts.span(target)
                 self._sent[source, target] = turn[((ids >= own.start) & (ids < own.stop)).any(1)]
 
-    def dispatch(self, rows: Ranked) -> Ranked:
+    def dispatch(self, rows: list[NDArray[Any]]) -> list[NDArray[Any]]:
         return [
             np.concatenate([rows[source][self._sent[source, target]] for source in self._senders])
             for target in range(len(rows))

@@ -20,10 +20,12 @@ from runtime.providers.base import (
     Outputs,
     Progress,
     Provider,
+    Ranked,
     Subgraph,
+    Watch,
 )
 from runtime.providers.reference import compute
-from runtime.providers.reference.exchange import Exchange, Ranked, all_gather, all_reduce
+from runtime.providers.reference.exchange import Exchange, all_gather, all_reduce
 from runtime.providers.reference.weights import HostWeight
 from runtime.store.allocation import Allocation, Tier
 from runtime.store.budgets import NO_BUDGETS, Budgets
@@ -78,7 +80,9 @@ class NumpyKernel(Kernel):
             steps.append(operands)
         self.cycle = Cycle(store, steps)
 
-    def execute(self, chunks: Sequence[Chunk], *, logits: bool = False) -> Outputs:
+    def execute(
+        self, chunks: Sequence[Chunk], *, logits: bool = False, watch: Watch | None = None
+    ) -> Outputs:
         tp, nodes = self.subgraph.tp, self.subgraph.nodes
         groups = [[c for c in chunks if c.group == g] for g in range(self.subgraph.groups)]
         values: dict[str, Ranked] = {}
@@ -98,6 +102,8 @@ class NumpyKernel(Kernel):
                 values.update(zip((value.name for value in node.op.outputs), outputs, strict=True))
                 if isinstance(node.op, Route):
                     routes.append([ranked[:, : node.op.top_k] for ranked in outputs[0]])
+                if watch:
+                    watch(node, [[np.asarray(x, np.float32) for x in ranked] for ranked in outputs])
 
         self._reserve(max(max(chunk.pages) for chunk in chunks))
         self.cycle.turn(work)
@@ -113,6 +119,14 @@ class NumpyKernel(Kernel):
         )
         self.copy_seconds += perf_counter() - started
         return result
+
+    def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
+        if moves:
+            sources, targets = np.array(moves).T
+            last_page = max(map(max, moves)) // self.subgraph.page_size
+            for layer in self._caches:
+                cache = self._fetch_cache(layer, [last_page])
+                cache[targets] = cache[sources]
 
     def read_cache(self, layer: int, pages: Sequence[int]) -> Floats:
         return self._fetch_cache(layer, pages)[self._slots(pages)]

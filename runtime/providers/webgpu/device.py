@@ -12,9 +12,10 @@ from typing import Any
 import wgpu
 
 from runtime.providers.webgpu.memory import TEXTURE_ROW_BYTES, WgpuMemory, is_out_of_memory
-from runtime.providers.webgpu.native import Mapper
-from runtime.providers.webgpu.shaders import Shader
+from runtime.providers.webgpu.native import Command, Mapper, record
+from runtime.providers.webgpu.shaders import GRID_WIDTH, Shader
 from topologies.errors import SuperchipError
+from topologies.units import ceil_div
 
 LOOP_CAP = 65_535
 """Mesa's CPU drivers silently stop a thread after this many iterations, summed over its loops."""
@@ -69,12 +70,28 @@ class Device:
             self.pipelines[shader] = self._compile(shader)
         return self.pipelines[shader]
 
-    def bind(self, shader: Shader, buffers: Sequence[Any]) -> tuple[Any, Any]:
-        """The shader's pipeline, and a bind group of those buffers."""
+    def command(
+        self, shader: Shader, buffers: Sequence[Any], workgroups: int, *, timed: bool = False
+    ) -> Command:
+        """A dispatch of the shader on those buffers."""
         pipeline, layout = self.pipeline(shader)
         resources = (b.create_view() if isinstance(b, wgpu.GPUTexture) else b for b in buffers)
         entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
-        return pipeline, self.gpu.create_bind_group(layout=layout, entries=entries)
+        group = self.gpu.create_bind_group(layout=layout, entries=entries)
+        width, height = min(workgroups, GRID_WIDTH), ceil_div(workgroups, GRID_WIDTH)
+        return Command(pipeline, group, width, height, timed)
+
+    def encode(self, commands: list[Command]) -> tuple[Any, float]:
+        """An encoder that holds them, and the seconds spent on those that are timed."""
+        encoder = self.gpu.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        seconds = record(compute, commands)
+        compute.end()
+        return encoder, seconds
+
+    def submit(self, commands: list[Command]) -> None:
+        if commands:
+            self.queue.submit([self.encode(commands)[0].finish()])
 
     def _compile(self, shader: Shader) -> tuple[Any, Any]:
         def kind(name: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Submitting a recorded pass: as one command buffer if its operands all fit, else in pieces."""
 
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
@@ -9,12 +10,10 @@ from numpy.typing import NDArray
 from runtime.providers.base import Kernel
 from runtime.providers.webgpu.device import Device
 from runtime.providers.webgpu.layout import Scratch
-from runtime.providers.webgpu.native import Command, record
+from runtime.providers.webgpu.native import Command
 from runtime.providers.webgpu.recorder import RESULTS, STEP, Recorder
-from runtime.providers.webgpu.shaders import GRID_WIDTH
 from runtime.store.allocation import Allocation
 from runtime.store.cycle import Cycle
-from topologies.units import ceil_div
 
 
 class BoundPass:
@@ -47,12 +46,17 @@ class BoundPass:
             for dispatch in self._dispatches:
                 self._device.pipeline(dispatch.shader)
 
-    def run(self, words: NDArray[np.uint32]) -> NDArray[np.uint32]:
-        """From the contents of the step buffer to those of the results buffer."""
+    def run(
+        self, words: NDArray[np.uint32], follower: Iterator[None] | None = None
+    ) -> NDArray[np.uint32]:
+        """From the contents of the step buffer to those of the results buffer. With a `follower`,
+        the dispatches are submitted one by one, and it is advanced after each."""
         if not self.cycle.settled:
             self.cycle.settle()
             self.prepare()
-        if self._encoded:
+        if follower:
+            self.cycle.turn(lambda steps: self._submit_singly(steps, words, follower))
+        elif self._encoded:
             self._hand_over(words)
             self._device.queue.submit([self._encoded])
             self._encoded = self._encode(self._commands, last=True)
@@ -68,6 +72,13 @@ class BoundPass:
         commands = self._bind(steps[:-1] if last else steps)
         self._device.queue.submit([self._encode(commands, last=last)])
 
+    def _submit_singly(
+        self, steps: range, words: NDArray[np.uint32], follower: Iterator[None]
+    ) -> None:
+        for index in steps:
+            self._submit(range(index, index + 1), words)
+            next(follower, None)
+
     def _hand_over(self, words: NDArray[np.uint32]) -> None:
         started = perf_counter()
         self._device.queue.write_buffer(self._step.storage, 0, words)
@@ -78,18 +89,15 @@ class BoundPass:
             storages = [allocation.storage for allocation in self._operands[index]]
             if index not in self._bound or self._bound[index][0] != storages:
                 dispatch = self._dispatches[index]
-                pipeline, group = self._device.bind(dispatch.shader, storages)
-                width = min(dispatch.workgroups, GRID_WIDTH)
-                height = ceil_div(dispatch.workgroups, GRID_WIDTH)
-                command = Command(pipeline, group, width, height, dispatch.collective)
+                command = self._device.command(
+                    dispatch.shader, storages, dispatch.workgroups, timed=dispatch.collective
+                )
                 self._bound[index] = storages, command
         return [self._bound[index][1] for index in steps]
 
     def _encode(self, commands: list[Command], *, last: bool) -> Any:
-        encoder = self._device.gpu.create_command_encoder()
-        compute = encoder.begin_compute_pass()
-        self._kernel.collective_seconds += record(compute, commands)
-        compute.end()
+        encoder, seconds = self._device.encode(commands)
+        self._kernel.collective_seconds += seconds
         if last:
             readback = self._readback
             encoder.copy_buffer_to_buffer(self._results.storage, 0, readback, 0, readback.size)

@@ -16,15 +16,18 @@ from runtime.providers.base import (
     Progress,
     Provider,
     Subgraph,
+    Watch,
 )
 from runtime.providers.webgpu.cache import DeviceCache
 from runtime.providers.webgpu.device import Device, Target, open_device
 from runtime.providers.webgpu.fusion import fuse
 from runtime.providers.webgpu.layout import Scratch
 from runtime.providers.webgpu.lowering import LOWERINGS, lower
+from runtime.providers.webgpu.moves import RowMover
 from runtime.providers.webgpu.passes import BoundPass
 from runtime.providers.webgpu.recorder import Recorder, Resources, Shape
 from runtime.providers.webgpu.step import Part, StepWriter, passes
+from runtime.providers.webgpu.watching import Watcher
 from runtime.providers.webgpu.weights import DeviceWeights
 from runtime.store.allocation import Allocation
 from runtime.store.budgets import NO_BUDGETS, Budgets
@@ -105,6 +108,7 @@ class WgpuKernel(Kernel):
 
         cache = self._resources.cache
         cache.reserve(1)
+        self._mover = RowMover(self._device, self.allocator, subgraph, cache)
         self._decode = Shape(1, 1, SHORTEST_CONTEXT, cache.pages, STEP_WORDS)
         recorded = self._record(self._decode)
         # As the context grows, a window of the cache fills up, and scratch may have to mirror it.
@@ -119,12 +123,19 @@ class WgpuKernel(Kernel):
             bound.prepare()
         return loaded
 
-    def execute(self, chunks: Sequence[Chunk], *, logits: bool = False) -> Outputs:
+    def execute(
+        self, chunks: Sequence[Chunk], *, logits: bool = False, watch: Watch | None = None
+    ) -> Outputs:
+        watcher = None
+        if watch:
+            if len(self._program) < len(self.subgraph.nodes):
+                raise SuperchipError("Fused ops cannot be watched. Open the provider unfused.")
+            watcher = Watcher(watch, self.subgraph, chunks, self._store, self._scratch)
         with self._device.guarded():
             self._reserve(max(max(chunk.pages) for chunk in chunks))
             # Short passes keep a CPU responsive, and a desktop GPU within its watchdog's patience.
             rows = 256 if self._resources.target.cpu else 2048
-            results = [self._run(*fitted, logits) for fitted in self._fit(chunks, rows)]
+            results = [self._run(*fitted, logits, watcher) for fitted in self._fit(chunks, rows)]
         if len(results) == 1:
             return results[0]
         return Outputs(
@@ -132,6 +143,12 @@ class WgpuKernel(Kernel):
             np.concatenate([result.routes for result in results]),
             np.concatenate([r.logits for r in results if r.logits is not None]) if logits else None,
         )
+
+    def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
+        if moves:
+            with self._device.guarded():
+                self._reserve(max(map(max, moves)) // self.subgraph.page_size)
+                self._mover.move(moves)
 
     def read_cache(self, layer: int, pages: Sequence[int]) -> Floats:
         return self._resources.cache.read(layer, pages)
@@ -186,9 +203,10 @@ class WgpuKernel(Kernel):
             self._recorded[shape] = lower(self._program, self._resources, shape)
         return self._recorded[shape]
 
-    def _run(self, words: Words, shape: Shape, logits: bool) -> Outputs:
+    def _run(self, words: Words, shape: Shape, logits: bool, watcher: Watcher | None) -> Outputs:
         rows, outputs = int(words[0]), int(words[1])
-        results = self._bind(shape).run(words)
+        follower = watcher.follow(self._recorded[shape], rows, outputs) if watcher else None
+        results = self._bind(shape).run(words, follower)
         layers, top_k = len(self._resources.routed_layers), self._resources.top_k
         routes = results[outputs : outputs + rows * layers * top_k].reshape(rows, layers, top_k)
         return Outputs(results[:outputs], routes, self._logits(shape, outputs) if logits else None)

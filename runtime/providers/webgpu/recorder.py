@@ -46,7 +46,11 @@ class Dispatch:
     shader: Shader
     buffers: tuple[Scratch | Allocation, ...]
     workgroups: int
-    collective: bool
+    node: Node
+
+    @property
+    def collective(self) -> bool:
+        return isinstance(self.node.op, Collective)
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ class Recorder:
         self.node: Node = resources.subgraph.nodes[0]
         """The one being lowered."""
         self.tensors: dict[str, Tensor] = {}
+        self.made: dict[tuple[int, str], Tensor] = {}
+        """By the identity of the node and the name of its output."""
         self.dispatches: list[Dispatch] = []
         results = shape.rows * (1 + len(resources.routed_layers) * resources.top_k)
         self.words: dict[Scratch, int] = {RESULTS: results, STEP: shape.step_words}
@@ -131,6 +137,7 @@ class Recorder:
         for value in values:
             layout = replace(tensor.layout, offset=offset, width=value.axis.width)
             self.tensors[value.name] = Tensor(tensor.scratch, layout)
+            self.made[id(self.node), value.name] = self[value]
             offset += padded(value.axis.width)
         return tensor
 
@@ -166,8 +173,7 @@ class Recorder:
             name for name, b in zip((*read, *writes), buffers, strict=True) if b.texture
         )
         shader = Shader(template, tuple(read), tuple(writes), textures, tuple(constants.items()))
-        collective = isinstance(self.node.op, Collective)
-        self.dispatches.append(Dispatch(shader, tuple(buffers), workgroups, collective))
+        self.dispatches.append(Dispatch(shader, tuple(buffers), workgroups, self.node))
 
     def each(
         self,

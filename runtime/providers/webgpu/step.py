@@ -15,9 +15,9 @@ from runtime.providers.base import Chunk
 from runtime.providers.rotary import cos_sin
 
 HEADER_WORDS = 4
-FIELDS = ("token", "position", "cache_row", "pages", "mask", "mask_start")
-"""A record's first words. `pages` and `mask` are places in the buffer; a mask at 0 is none. The
-cosines and sines of each rotation follow."""
+FIELDS = ("token", "position", "cache_row", "pages", "mask", "mask_start", "turn")
+"""A record's first words. `pages` and `mask` are places in the buffer; a mask at 0 is none. `turn`
+numbers the rows of an attention group. The cosines and sines of each rotation follow."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Part:
     chunk: Chunk
     first: int
     stop: int
+    turn: int
+    """The rows of its attention group that come before the chunk."""
 
     @property
     def outputs(self) -> int:
@@ -46,7 +48,7 @@ class Part:
 def passes(chunks: Sequence[Chunk], rows: int) -> Iterator[list[Part]]:
     """The chunks in order, cut into passes of at most that many rows."""
     parts: list[Part] = []
-    room = rows
+    room, turns = rows, dict.fromkeys((chunk.group for chunk in chunks), 0)
     for chunk in chunks:
         first = 0
         while first < len(chunk.tokens):
@@ -54,8 +56,9 @@ def passes(chunks: Sequence[Chunk], rows: int) -> Iterator[list[Part]]:
                 yield parts
                 parts, room = [], rows
             taken = min(room, len(chunk.tokens) - first)
-            parts.append(Part(chunk, first, first + taken))
+            parts.append(Part(chunk, first, first + taken, turns[chunk.group]))
             first, room = first + taken, room - taken
+        turns[chunk.group] += first
     yield parts
 
 
@@ -84,7 +87,9 @@ class StepWriter:
                     tail += chunk.mask[i].tolist()
                 row = chunk.start + i
                 position = row if chunk.positions is None else chunk.positions[i]
-                records.append((chunk.tokens[i], position, row, pages_at, mask_at, chunk.start))
+                records.append(
+                    (chunk.tokens[i], position, row, pages_at, mask_at, chunk.start, part.turn + i)
+                )
             wanted += range(len(records) - part.outputs, len(records))
 
         words = np.empty(tail_at + len(tail), np.uint32)
