@@ -132,6 +132,8 @@ class SteadyState:
         own = running / osl * chunks
         together = own * plan.attention_dp
         chance = -np.expm1(-together)
+        # After a step with none they wait to be seen, and so come fewer times and more at a time.
+        chance /= 1 + deployment.cost.tuning.overheads.queue_steps * chance * (1 - chance)
         busiest = np.maximum(own / chance + np.sqrt(2 * own * np.log(plan.attention_dp)), 1)
         mixes = engine.mixes or plan.attention_dp > 1
         if deployment.prefill:

@@ -31,6 +31,8 @@ LEVELS = {"all": 1.0, "engine": 0.6, "architecture": 0.4, "both": 0.4}
 """An overhead is a sum of parts shared at these levels, each with this share of its spread. So an
 engine that has few rows on an architecture leans on the others."""
 STIFFNESS = 0.12
+MANY_ROWS = 100
+"""With fewer, the prior gives way in proportion, or it would outvote a user's own few."""
 LOAD_OPTIONS = ("isl", "osl", "concurrency", "requests", "min_length_ratio", "max_model_len")
 
 
@@ -134,6 +136,7 @@ def fit_overheads(
     )
     targets = np.log(measured / corrections)
     known = np.isfinite(targets) & used
+    stiffness = STIFFNESS * min(used.sum() / MANY_ROWS, 1) ** 0.5
 
     def by_key(x: Array) -> Array:
         return np.asarray(centre + spread * (x.reshape(len(spread), -1) @ mixing))
@@ -146,7 +149,7 @@ def fit_overheads(
     def residuals(x: Array) -> Array:
         overheads = by_key(x)
         outside = (overheads - overheads.clip(least, most)) / spread
-        return np.concatenate([_robust(misses(overheads)), STIFFNESS * x, 10 * outside.ravel()])
+        return np.concatenate([_robust(misses(overheads)), stiffness * x, 10 * outside.ravel()])
 
     def jacobian(x: Array) -> Array:
         """One evaluation for each overhead, since a row depends on its own key's alone."""
@@ -162,7 +165,7 @@ def fit_overheads(
         ]
         outside = (overheads != overheads.clip(least, most)).ravel()[:, None]
         bounds = 10 * outside * np.kron(np.eye(len(spread)), mixing.T)
-        return np.vstack([np.hstack(columns), STIFFNESS * np.eye(len(x)), bounds])
+        return np.vstack([np.hstack(columns), stiffness * np.eye(len(x)), bounds])
 
     start = np.zeros(len(spread) * len(shared))
     found = by_key(least_squares(residuals, start, jacobian, ftol=1e-5, max_nfev=100).x)

@@ -31,23 +31,23 @@ class Fabric:
         self._flows: defaultdict[Hashable, dict[Flow, None]] = defaultdict(dict)
 
     def transfer(
-        self, latency: float, demands: dict[Hashable, float], done: Callable[[], None]
+        self, now: float, latency: float, demands: dict[Hashable, float], done: Callable[[], None]
     ) -> None:
-        """Start a transfer. It goes at the pace of its slowest link."""
-        flow = Flow(demands, latency, done, self._env.now)
+        """It goes at the pace of its slowest link. The clock may be an instant past `now`."""
+        flow = Flow(demands, latency, done, now)
         for link in demands:
             self._flows[link][flow] = None
-        self._repace(flow)
+        self._repace(flow, now)
 
     def _end(self, flow: Flow, alarm: simpy.Event) -> None:
         if alarm is flow.alarm:
             for link in flow.demands:
                 del self._flows[link][flow]
-            self._repace(flow)
+            self._repace(flow, self._env.now)
             flow.done()
 
-    def _repace(self, changed: Flow) -> None:
-        now, flows = self._env.now, self._flows
+    def _repace(self, changed: Flow, now: float) -> None:
+        env, flows = self._env, self._flows
         for flow in {other: None for link in changed.demands for other in flows[link]}:
             duration = flow.latency + max(
                 [alone * len(flows[link]) for link, alone in flow.demands.items()]
@@ -56,7 +56,7 @@ class Fabric:
                 if flow.duration:
                     flow.left = max(flow.left - (now - flow.since) / flow.duration, 0.0)
                 flow.since, flow.duration = now, duration
-                flow.alarm = self._env.timeout(flow.left * duration)
+                flow.alarm = env.timeout(max(now + flow.left * duration - env.now, 0))
                 flow.alarm.callbacks.append(partial(self._end, flow))
 
 
@@ -111,17 +111,13 @@ class Transfers:
                 self.awaited += arrival - now
                 done(arrival)
 
-        if now > env.now:  # The caller's own time is ahead of the clock.
-            env.timeout(now - env.now).callbacks.append(
-                lambda _: self._launch(latency, demands, arrive)
-            )
-        else:
-            self._launch(latency, demands, arrive)
+        def launch(_: object = None) -> None:
+            if self.delays:
+                self._fabric.transfer(now, latency, demands, arrive)
+            else:
+                env.timeout(0).callbacks.append(arrive)
 
-    def _launch(
-        self, latency: float, demands: dict[Hashable, float], arrive: Callable[..., None]
-    ) -> None:
-        if self.delays:
-            self._fabric.transfer(latency, demands, arrive)
+        if now > env.now:  # The caller's own time is ahead of the clock.
+            env.timeout(now - env.now).callbacks.append(launch)
         else:
-            self._env.timeout(0).callbacks.append(arrive)
+            launch()

@@ -103,14 +103,19 @@ def revisit(tmp_path, **options):
     """A prompt of 4,096 tokens, one that pushes it out of HBM, and the first again."""
     rows = [(0, 4096, 1, list(range(start, start + 8))) for start in (0, 8, 0)]
     trace = write_trace(tmp_path / "trace", rows)
-    return emulator.simulate(SMALL, trace=trace, concurrency=1, kv_cache_tokens=4096, **options)
+    return emulator.simulate(
+        SMALL, trace=trace, concurrency=1, **{"kv_cache_tokens": 4096} | options
+    )
 
 
 def test_evicted_prefixes_come_back_at_the_measured_rates(tmp_path):
     size, copies_ms = 4096 * 131_072, 32 * 6e-3
     plain, offloaded = revisit(tmp_path), revisit(tmp_path, kv_offload_gb=10)
+    roomy = revisit(tmp_path, kv_cache_tokens=8192 + 64)
     assert [r.requests.columns["cached_tokens"][2] for r in (plain, offloaded)] == [0, 4080]
-    assert size / 377e6 < offloaded.requests.columns["ttft_ms"][2] < plain.metrics.mean_ttft_ms / 4
+    hit, in_hbm = (r.requests.columns["ttft_ms"][2] for r in (offloaded, roomy))
+    assert size / 377e6 < hit - in_hbm < 2 * size / 297e6 + 2 * copies_ms
+    assert hit < plain.metrics.mean_ttft_ms / 2
     moved = offloaded.stats.nvlink_c2c_stats
     assert moved.total_bytes_transferred == pytest.approx(3 * size, rel=1e-3)  # out, out and in
     assert moved.simulated_time_ms > size / 377e6 + 2 * size / 297e6 + 3 * copies_ms

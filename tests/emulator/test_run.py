@@ -116,6 +116,7 @@ def test_serving_features_leave_the_tokens_alone(tiny, fields, feature):
 def test_wgpu_serves_with_every_feature_at_once(tiny, fields):
     model, options = tiny(**fields), {"prompt": PROMPTS, "osl": 14, "temperature": 0.7}
     limits = {"block_size": 4, "kv_cache_tokens": 56, "max_num_batched_tokens": 4}
+    limits["mode"] = "functional"  # so that the requests meet, whatever the calibration
     result = run(model, provider="wgpu", tp=2, prefill_tp=1, **limits, **options)
     assert tokens_of(result) == tokens_of(run(model, **options))
     assert result.metrics.preemptions > 0

@@ -147,6 +147,15 @@ def test_percentiles_of_runs_equal_those_of_the_listed_gaps(rows, percent):
     assert Gaps(runs).mean() == pytest.approx(np.mean(listed))
 
 
+def test_transfers_that_end_within_an_instant_join_the_same_step_either_way(tiny):
+    options = {"chip": "gb200-nvl72", "tp": 4, "prefill_tp": 2, "engine": "trtllm", "rate": 900}
+    options |= {"isl": 12, "osl": 9, "requests": 9, "min_length_ratio": 0.3}
+    model = tiny()
+    for seed in range(30):
+        jumped, stepped = (serve(model, each, seed=seed, **options).requests for each in (0, 1))
+        assert [r.finished for r in jumped] == pytest.approx([r.finished for r in stepped], 1e-12)
+
+
 def test_every_plan_on_eight_gpus_finishes_a_request(tiny):
     model = tiny(**MOE, num_hidden_layers=8, num_attention_heads=8)
     legality = Legality(find_model(model).graph())
@@ -198,6 +207,7 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end(tmp_path):
 def test_a_cache_transfer_is_priced_and_shares_its_link():
     def moved(requests, **cluster):
         options = {"tp": 1, "prefill_tp": 1, "weights": "fp8", "isl": 4096, "osl": 2}
+        options |= {"compute_scale": 1e-6, "memory_scale": 1e-6}  # so that both prompts end together
         return emulator.simulate(LLAMA_70B, requests=requests, **options, **cluster).stats
 
     one, two = (moved(n, chip="gh200", gpus=2).network_stats for n in (1, 2))
@@ -212,7 +222,7 @@ def test_transfers_share_only_the_links_that_they_cross_and_only_while_they_last
     env, ends = simpy.Environment(), {}
     fabric = Fabric(env)
     for name, demands in {"a": {1: 4.0}, "b": {1: 1.0, 2: 0.5}, "c": {3: 4.0}}.items():
-        fabric.transfer(0, demands, lambda name=name: ends.update({name: env.now}))
+        fabric.transfer(0, 0, demands, lambda name=name: ends.update({name: env.now}))
     env.run()
     assert ends == pytest.approx({"a": 5, "b": 2, "c": 4})
 

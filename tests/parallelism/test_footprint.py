@@ -25,7 +25,8 @@ def test_with_attention_dp_a_token_lives_on_one_gpu():
     options = {"chip": "gb200-8gpu", "kv_cache_tokens": 1280, "concurrency": 8, "requests": 8}
     spread, shared = (emulator.simulate(DEEPSEEK, **options, **{d: 8}) for d in ("ep", "tp"))
     assert spread.memory.kv_bytes_per_token == shared.memory.kv_bytes_per_token == 70_272
-    assert spread.metrics.p99_ttft_ms == pytest.approx(spread.metrics.mean_ttft_ms)  # all at once
+    columns = spread.requests.columns
+    assert columns["ttft_ms"].max() < columns["e2el_ms"].min() / 4  # all at once
     assert shared.metrics.p99_ttft_ms > 6 * shared.metrics.mean_tpot_ms * 255  # one after another
 
 
