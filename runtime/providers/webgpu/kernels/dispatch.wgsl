@@ -9,7 +9,7 @@
 {{ bind("inbox_routes", "vec4<f32>") }}
 % endblock
 % block body
-    let sender = row % {{ tp }}u;
+    let sender = row_turn(row) % {{ tp }}u;
     let chosen = {{ routes.at("row", "sender") }} / 4u;
     if column < {{ routes.stride // 4 }}u {
         inbox_routes[{{ inbox_routes.at("row") }} / 4u + column] = routes[chosen + column];

@@ -8,7 +8,7 @@
 % endblock
 % block body
     var total = vec4(0.0);
-    if {{ "copy == row %% %du" % copies if by_turns is defined else "true" }} {
+    if {{ "copy == row_turn(row) %% %du" % copies if by_turns is defined else "true" }} {
         % for source in (range(ranks) if ranks is defined else ["copy"])
         total += x[{{ x.at("row", "u32(%s)" % source) }} / 4u + column];
         % endfor
