@@ -207,7 +207,10 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end(tmp_path):
 def test_a_cache_transfer_is_priced_and_shares_its_link():
     def moved(requests, **cluster):
         options = {"tp": 1, "prefill_tp": 1, "weights": "fp8", "isl": 4096, "osl": 2}
-        options |= {"compute_scale": 1e-6, "memory_scale": 1e-6}  # so that both prompts end together
+        options |= {
+            "compute_scale": 1e-6,
+            "memory_scale": 1e-6,
+        }  # so that both prompts end together
         return emulator.simulate(LLAMA_70B, requests=requests, **options, **cluster).stats
 
     one, two = (moved(n, chip="gh200", gpus=2).network_stats for n in (1, 2))

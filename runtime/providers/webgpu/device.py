@@ -107,11 +107,18 @@ class Device:
                 for i, name in enumerate(shader.reads + shader.writes)
             ]
         )
-        module = self.gpu.create_shader_module(code=shader.source(), label=shader.template)
-        pipeline = self.gpu.create_compute_pipeline(
-            layout=self.gpu.create_pipeline_layout(bind_group_layouts=[layout]),
-            compute={"module": module, "entry_point": "main"},
-        )
+        stage = {"entry_point": shader.entry, "constants": dict(shader.overrides)}
+        try:
+            module = self.gpu.create_shader_module(code=shader.source(), label=shader.template)
+            pipeline = self.gpu.create_compute_pipeline(
+                layout=self.gpu.create_pipeline_layout(bind_group_layouts=[layout]),
+                compute={"module": module, **stage},
+            )
+        except wgpu.GPUError as error:
+            if shader.text is None:
+                raise
+            reason = str(error).strip()
+            raise SuperchipError(f"{shader.template} does not compile: {reason}") from error
         return pipeline, layout
 
     @contextmanager

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from runtime.providers.base import Kernel
 from runtime.providers.webgpu.device import Device
+from runtime.providers.webgpu.dispatches import STEP
 from runtime.providers.webgpu.layout import Scratch
 from runtime.providers.webgpu.native import Command
-from runtime.providers.webgpu.recorder import RESULTS, STEP, Recorder
+from runtime.providers.webgpu.recorder import RESULTS, Recorder
 from runtime.store.allocation import Allocation
 from runtime.store.cycle import Cycle
 

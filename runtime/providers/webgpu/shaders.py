@@ -22,8 +22,14 @@ class Shader:
     writes: tuple[str, ...]
     textures: frozenset[str]
     constants: tuple[tuple[str, Hashable], ...]
+    text: str | None = None
+    """A user's finished module. Then `template` is the name of its file."""
+    entry: str = "main"
+    overrides: tuple[tuple[str, float], ...] = ()
 
     def source(self) -> str:
+        if self.text is not None:
+            return self.text
         names = self.reads + self.writes
 
         def bind(name: str, element: str = "f32") -> str:

@@ -15,7 +15,7 @@ from runtime.providers.base import Chunk
 from runtime.providers.rotary import cos_sin
 
 HEADER_WORDS = 4
-FIELDS = ("token", "position", "cache_row", "pages", "mask", "mask_start", "turn")
+FIELDS = ("token", "position", "cache_row", "pages", "mask", "mask_start", "turn", "chunk_tokens")
 """A record's first words. `pages` and `mask` are places in the buffer; a mask at 0 is none. `turn`
 numbers the rows of an attention group. The cosines and sines of each rotation follow."""
 
@@ -87,9 +87,8 @@ class StepWriter:
                     tail += chunk.mask[i].tolist()
                 row = chunk.start + i
                 position = row if chunk.positions is None else chunk.positions[i]
-                records.append(
-                    (chunk.tokens[i], position, row, pages_at, mask_at, chunk.start, part.turn + i)
-                )
+                in_chunk = (mask_at, chunk.start, part.turn + i, len(chunk.tokens))
+                records.append((chunk.tokens[i], position, row, pages_at, *in_chunk))
             wanted += range(len(records) - part.outputs, len(records))
 
         words = np.empty(tail_at + len(tail), np.uint32)
