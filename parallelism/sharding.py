@@ -30,7 +30,7 @@ def shard(graph: Graph, plan: Plan) -> Program:
     sliced = rewrite(graph, Axis, cache(partial(_split, plan=plan)))
     first, *body, last = (replace(b, ops=_connect(b.ops, plan)) for b in sliced.blocks)
 
-    hidden = first.ops[-1].outputs[0]
+    hidden = next(value for op in first.ops for value in op.outputs if value.name == "hidden")
     wire = replace(hidden, name="wire")
     receive = Block((Receive("receive", (wire,), (hidden,)),))
     send = Block((Send("send", (hidden,), (wire,)),))

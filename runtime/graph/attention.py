@@ -41,6 +41,11 @@ class Stateful(Op):
         return 0
 
     @property
+    def read_bytes(self) -> float:
+        """Read on one rank for each cached token."""
+        return self.token_bytes
+
+    @property
     def request_bytes(self) -> float:
         """Kept on one rank for each request, however long."""
         return 0
@@ -108,6 +113,19 @@ class Attention(Stateful):
         family = "attention" if self.entry_size > self.key_size else "mla"
         flops = (decode_flops, prefill_flops)
         return _scan(self, family, *flops, self.cache_dtype, self.reach is not None)
+
+
+@dataclass(frozen=True)
+class SharedAttention(Attention):
+    """Attention to the cache of an earlier layer. It keeps nothing."""
+
+    @property
+    def token_bytes(self) -> float:
+        return 0
+
+    @property
+    def read_bytes(self) -> float:
+        return super().token_bytes
 
 
 @dataclass(frozen=True)
@@ -183,7 +201,7 @@ def _scan(
     return (
         decode(Measure.DECODES, input_bytes=new, tasks=kv_heads),
         prefill(Measure.PREFILL, input_bytes=new, tasks=heads),
-        decode(context, decode_flops, op.token_bytes, launches=0, scores=kv_heads),
+        decode(context, decode_flops, op.read_bytes, launches=0, scores=kv_heads),
         prefill(pairs, prefill_flops, launches=0, scores=heads),
-        decode(Measure.PREFIX, bytes=0 if windowed else op.token_bytes, launches=0),
+        decode(Measure.PREFIX, bytes=0 if windowed else op.read_bytes, launches=0),
     )

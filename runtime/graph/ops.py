@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
+from math import pi, sqrt
 
 from runtime.graph.tensors import Value, Weight
 from runtime.graph.work import Measure, Work
@@ -70,6 +71,17 @@ class Embed(Op):
 
 
 @dataclass(frozen=True)
+class Lookup(Op):
+    """Each token's row of a second table, which holds an input for every layer."""
+
+    table: Weight
+
+    @property
+    def partial(self) -> bool:
+        return self.table.shards > 1
+
+
+@dataclass(frozen=True)
 class Linear(Op):
     """One input times several matrices, in one product: q, k and v, or gate and up."""
 
@@ -125,6 +137,11 @@ class Norm(Op):
 
 
 @dataclass(frozen=True)
+class ValueNorm(Op):
+    """RMS norm of each head, with no gain."""
+
+
+@dataclass(frozen=True)
 class MeanSquare(Op):
     """A rank's term of the mean square of a row that is split evenly over ranks."""
 
@@ -146,11 +163,17 @@ class Add(Op):
 
 @dataclass(frozen=True)
 class Gating:
-    """g x sigmoid(`alpha` g) x (u + `shift`), with g at most and u within +-`limit`."""
+    """g x sigmoid(`alpha` (g + `cubic` g^3)) x (u + `shift`), with g at most and u within
+    +-`limit`."""
 
     alpha: float = 1.0
     shift: float = 0.0
     limit: float | None = None
+    cubic: float = 0.0
+
+
+GELU = Gating(alpha=2 * sqrt(2 / pi), cubic=0.044715)
+"""In its tanh form, as (1 + tanh z) / 2 is sigmoid 2z."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +186,13 @@ class Activation(Op):
 @dataclass(frozen=True)
 class SigmoidGate(Op):
     """first x sigmoid(second)."""
+
+
+@dataclass(frozen=True)
+class SoftCap(Op):
+    """`cap` x tanh(x / `cap`)."""
+
+    cap: float
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,8 @@ class Weight:
     stored: tuple[Stored, ...] = ()
     offloaded: float = 0.0
     """The share of it that lies in the emulated host's memory."""
+    shift: float = 0.0
+    """Added to what the checkpoint holds: Gemma stores each gain less one."""
 
     def elements(self, rank: int) -> int:
         return prod(axis.size(rank) for axis in self.axes)

@@ -2,10 +2,17 @@
 
 from typing import Literal
 
-from runtime.graph.attention import Attention, Indexer, LinearAttention, SparseAttention
-from runtime.graph.ops import HeadLinear, SigmoidGate
+from runtime.graph.attention import (
+    Attention,
+    Indexer,
+    LinearAttention,
+    SharedAttention,
+    SparseAttention,
+)
+from runtime.graph.ops import HeadLinear, SigmoidGate, ValueNorm
 from runtime.graph.tensors import Axis, Role, Split, Stored, Value, Weight, whole
 from runtime.models.builder import LAYER, Builder
+from runtime.models.config import ModelConfig
 from runtime.models.rope import rotation, softmax_gain
 
 SELF_ATTN = f"{LAYER}.self_attn"
@@ -21,24 +28,33 @@ def grouped_attention(
     sinks: bool = False,
     gated: bool = False,
     scale: float | None = None,
+    shape: ModelConfig | None = None,
+    keys_as_values: bool = False,
+    rotates: bool = True,
+    shares_cache: bool = False,
 ) -> Value:
-    c = b.config
+    """`shape` stands in for the model's config where kinds of layers differ in heads or RoPE."""
+    c = shape or b.config
     heads = Axis(c.heads, c.head_size, Split.HEADS)
     kv_heads = Axis(c.kv_heads, c.head_size, Split.KV_HEADS)
-    modules = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
+    modules = {"q_proj": heads, "k_proj": kv_heads}
+    if not keys_as_values:
+        modules["v_proj"] = kv_heads
     if gated:
         modules["gate_proj"] = heads
-    q, k, v, *gate = b.linear(
-        "qkv_proj", x, SELF_ATTN, bias=qkv_bias or c.attention_bias, **modules
-    )
+    q, k, *rest = b.linear("qkv_proj", x, SELF_ATTN, bias=qkv_bias or c.attention_bias, **modules)
+    v, *gate = (k, *rest) if keys_as_values else rest
+    if c.traits.value_norm:
+        v = b.apply(ValueNorm, "v_norm", kv_heads, v)
     if qk_norm:
         q = b.norm("q_norm", q, f"{SELF_ATTN}.q_norm", per_head=qk_norm == "head")
         k = b.norm("k_norm", k, f"{SELF_ATTN}.k_norm", per_head=qk_norm == "head")
-    rotated = min(c.rotary_dim or int(c.head_size * c.partial_rotary_factor), c.head_size)
-    q, k = b.rope(rotation(c, rotated), q, k)
+    if rotates:
+        rotated = min(c.rotary_dim or int(c.head_size * c.partial_rotary_factor), c.head_size)
+        q, k = b.rope(rotation(c, rotated, interleaved=c.traits.interleaved_rope), q, k)
     sink = Weight(f"{SELF_ATTN}.sinks", (Axis(c.heads, 1, Split.HEADS),), Role.BIAS)
     y = b.apply(
-        Attention,
+        SharedAttention if shares_cache else Attention,
         "attention",
         heads,
         *(q, k, v),

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from runtime.graph.attention import Rope, Rotation
 from runtime.graph.graph import Block, Graph
-from runtime.graph.ops import Add, Embed, Linear, Norm, Op, Sample, Select
+from runtime.graph.ops import Add, Embed, Linear, Norm, Op, Sample, Select, SoftCap
 from runtime.graph.tensors import Axis, Role, Split, Value, Weight, whole
 from runtime.graph.work import Measure
 from runtime.models.config import ModelConfig
@@ -60,7 +60,8 @@ class Builder:
     def norm(
         self, name: str, x: Value, module: str, *, per_head: bool = False, eps: float | None = None
     ) -> Value:
-        gain = Weight(f"{module}.weight", (whole(x.axis.unit) if per_head else x.axis,), Role.GAIN)
+        axis = whole(x.axis.unit) if per_head else x.axis
+        gain = Weight(f"{module}.weight", (axis,), Role.GAIN, shift=self.config.traits.gain_shift)
         return self.apply(Norm, name, x.axis, x, gain=gain, eps=eps or self.config.eps)
 
     def rope(self, rotation: Rotation, *inputs: Value) -> tuple[Value, ...]:
@@ -91,6 +92,8 @@ def decoder(
     (x,) = b.add(Select("select", (b.hidden,), (Value("last", b.hidden.axis, Measure.OUTPUTS),)))
     x = b.norm("final_norm", x, "model.norm")
     logits = b.project("lm_head", x, (head,), scale=1 / config.logits_scaling)
+    if config.logit_cap:
+        logits = (b.apply(SoftCap, "logit_cap", axes[0], *logits, cap=config.logit_cap),)
     b.add(Sample("sample", logits, (Value("token", whole(1), Measure.OUTPUTS, I32),)))
     return Graph(Block((embed,)), body, Block(tuple(b.ops)))
 
@@ -101,9 +104,18 @@ def uniform_decoder(config: ModelConfig, attention: Sublayer, ffn: Sublayer) -> 
 
 def _layer(config: ModelConfig, attention: Sublayer, ffn: Sublayer) -> tuple[Op, ...]:
     b = Builder(config)
-    scale = config.residual_multiplier
-    update = attention(b, b.norm("input_norm", b.hidden, f"{LAYER}.input_layernorm"))
+    scale, sandwich = config.residual_multiplier, config.traits.sandwich_norms
+    middle = ("post_attn_norm", "post_attention_layernorm")
+
+    def norm(x: Value, name: str, module: str) -> Value:
+        return b.norm(name, x, f"{LAYER}.{module}")
+
+    update = attention(b, norm(b.hidden, "input_norm", "input_layernorm"))
+    if sandwich:
+        update, middle = norm(update, *middle), ("pre_ffn_norm", "pre_feedforward_layernorm")
     x = b.apply(Add, "attn_residual", b.hidden.axis, b.hidden, update, scale=scale)
-    update = ffn(b, b.norm("post_attn_norm", x, f"{LAYER}.post_attention_layernorm"))
+    update = ffn(b, norm(x, *middle))
+    if sandwich:
+        update = norm(update, "post_ffn_norm", "post_feedforward_layernorm")
     b.add(Add("ffn_residual", (x, update), (b.hidden,), scale))
     return tuple(b.ops)

@@ -38,6 +38,30 @@ class RopeScaling(Fields):
     mscale_all_dim: float = 0.0
 
 
+class Traits(Fields):
+    """How a decoder departs from Llama's. A family implies them; a Doppler manifest states them."""
+
+    qk_norm: bool = False
+    value_norm: bool = False
+    output_gate: bool = False
+    sandwich_norms: bool = False
+    """Each sublayer's result is normalised too."""
+    gain_shift: float = 0.0
+    interleaved_rope: bool = False
+    local_rotary_factor: Annotated[float, Field(gt=0, le=1)] | None = None
+    unrotated_layers: tuple[int, ...] = ()
+    global_head_size: Size | None = None
+    global_kv_heads: Size | None = None
+    """If given, the layers without a window also take their keys for values."""
+    shared_cache_layers: Count = 0
+    """The last layers, which read earlier ones' caches."""
+    double_ffn: bool = False
+    """In those layers."""
+    layer_input_size: Count = 0
+    layer_input_vocabulary: Count = 0
+    dense_beside_experts: bool = False
+
+
 class ModelConfig(Fields):
     family: str = _spelt("model_type")
     layers: int = Field(gt=0, le=MAX_LAYERS, validation_alias="num_hidden_layers")
@@ -47,7 +71,9 @@ class ModelConfig(Fields):
     max_length: int = Field(gt=0, le=2**30, validation_alias="max_position_embeddings")
     tied: bool = _spelt("tie_word_embeddings", default=False)
     eps: Positive = _spelt("rms_norm_eps", default=1e-6)
-    activation: Literal["silu", "swish"] = _spelt("hidden_act", default="silu")
+    activation: Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"] = _spelt(
+        "hidden_activation", "hidden_act", default="silu"
+    )
     eos: int | tuple[int, ...] = _spelt("eos_token_id", default=())
 
     heads: Size = _spelt("num_attention_heads")
@@ -59,12 +85,19 @@ class ModelConfig(Fields):
     window: Size | None = _spelt("sliding_window", default=None)
     use_sliding_window: bool = False
     max_window_layers: Count = 28
+    window_period: Size = _spelt("sliding_window_pattern", "_sliding_window_pattern", default=6)
+    query_scalar: Positive | None = _spelt("query_pre_attn_scalar", default=None)
 
     rope_theta: Annotated[float, Field(gt=1)] = 10_000.0
     rope_scaling: RopeScaling | None = _spelt("rope_parameters", default=None)
     rotary_dim: Size | None = None
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     rope_interleave: bool = True
+    local_rope_theta: Annotated[float, Field(gt=1)] | None = _spelt(
+        "rope_local_base_freq", default=None
+    )
+    """This and the next are for the layers with a window."""
+    local_rope_scaling: RopeScaling | None = None
 
     experts: Count = _spelt("num_local_experts", "num_experts", "n_routed_experts", default=0)
     top_k: Count = _spelt("num_experts_per_tok", default=0)
@@ -101,12 +134,22 @@ class ModelConfig(Fields):
     attention_multiplier: Positive = 1.0
     residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
+    logit_cap: Positive | None = _spelt("final_logit_softcapping", default=None)
+
+    attn_logit_softcapping: None = None
+    use_bidirectional_attention: Literal[False] = False
+    traits: Traits = Traits()
 
     @model_validator(mode="before")
     @classmethod
     def _flatten(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Null means absent, and newer files keep the RoPE base among the scaling fields."""
         fields = {key: value for key, value in given.items() if value is not None}
+        by_kind = fields.get("rope_parameters")
+        if isinstance(by_kind, dict) and isinstance(by_kind.get("sliding_attention"), dict):
+            local = fields["local_rope_scaling"] = by_kind["sliding_attention"]
+            fields["rope_local_base_freq"] = local.get("rope_theta")
+            fields["rope_parameters"] = by_kind.get("full_attention")
         for name in ("rope_scaling", "rope_parameters"):
             if isinstance(fields.get(name), dict):
                 rope = fields[name] = {k: v for k, v in fields[name].items() if v is not None}

@@ -9,7 +9,8 @@ from runtime.graph.graph import Graph
 from runtime.models import feedforward as ffn
 from runtime.models.attention import grouped_attention, latent_attention, linear_attention
 from runtime.models.builder import Sublayer, decoder, uniform_decoder
-from runtime.models.config import ModelConfig
+from runtime.models.config import ModelConfig, Traits
+from runtime.models.described import described
 
 
 def llama(c: ModelConfig) -> Graph:
@@ -81,6 +82,16 @@ def minimax(c: ModelConfig) -> Graph:
     return uniform_decoder(c, partial(grouped_attention, qk_norm="row"), ffn.minimax_moe)
 
 
+def gemma3(c: ModelConfig) -> Graph:
+    kinds = c.layer_types or tuple(
+        "sliding_attention" if (layer + 1) % c.window_period else "full_attention"
+        for layer in range(c.layers)
+    )
+    traits = Traits(qk_norm=True, sandwich_norms=True, gain_shift=1.0)
+    implied = {"layer_types": kinds, "traits": traits, "embedding_multiplier": c.hidden**0.5}
+    return described(c.model_copy(update=implied))
+
+
 def _slides(c: ModelConfig, layer: int, otherwise: bool) -> bool:
     return c.layer_types[layer] == "sliding_attention" if c.layer_types else otherwise
 
@@ -94,6 +105,14 @@ class Family:
 
 _DEEPSEEK = Family(deepseek, {"norm_topk_prob": True})
 _QWEN3_5 = Family(qwen3_5, {"partial_rotary_factor": 0.25})
+_GEMMA3 = Family(
+    gemma3,
+    {"num_hidden_layers": 26, "hidden_size": 2304, "intermediate_size": 9216}
+    | {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+    | {"vocab_size": 262_208, "max_position_embeddings": 131_072, "tie_word_embeddings": True}
+    | {"hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256}
+    | {"sliding_window": 4096, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
+)
 
 FAMILIES = {
     "llama": Family(llama),
@@ -116,4 +135,7 @@ FAMILIES = {
         {"sliding_window": 128, "attention_bias": True, "rope_theta": 150e3, "rms_norm_eps": 1e-5},
     ),
     "minimax_m2": Family(minimax, {"rope_theta": 5e6, "head_dim": 128}),
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
+    "doppler": Family(described),
 }

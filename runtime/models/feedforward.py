@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from runtime.graph.experts import Experts, Route
-from runtime.graph.ops import Activation, Add, Gating, SigmoidGate
+from runtime.graph.ops import GELU, Activation, Add, Gating, SigmoidGate
 from runtime.graph.tensors import Axis, Role, Split, Stored, Value, Weight, whole
 from runtime.models.builder import LAYER, Builder
 from topologies.dtypes import F32
@@ -14,11 +14,15 @@ MLP = f"{LAYER}.mlp"
 SPARSE_MOE = f"{LAYER}.block_sparse_moe"
 
 
+def gating(b: Builder) -> Gating:
+    return GELU if b.config.activation.startswith("gelu") else Gating()
+
+
 def dense_ffn(b: Builder, x: Value, width: int | None = None, prefix: str = MLP) -> Value:
     ffn = Axis(b.config.ffn if width is None else width, split=Split.FFN)
     bias = b.config.mlp_bias
     gate, up = b.linear("gate_up_proj", x, prefix, bias=bias, gate_proj=ffn, up_proj=ffn)
-    y = b.apply(Activation, "activation", ffn, gate, up)
+    y = b.apply(Activation, "activation", ffn, gate, up, gating=gating(b))
     return b.linear("down_proj", y, prefix, bias=bias, down_proj=x.axis)[0]
 
 
@@ -82,7 +86,9 @@ def granite_moe(b: Builder, x: Value) -> Value:
         for at in (0, ffn.count)
     )
     down = Weight(f"{SPARSE_MOE}.output_linear.weight", (experts, x.axis, ffn), Role.EXPERT)
-    return b.apply(Experts, "experts", x.axis, x, routes, matrices=(gate, up, down))
+    return b.apply(
+        Experts, "experts", x.axis, x, routes, matrices=(gate, up, down), gating=gating(b)
+    )
 
 
 def gpt_oss_moe(b: Builder, x: Value) -> Value:
@@ -144,4 +150,4 @@ def _separate_experts(
         Weight(f"{prefix}.experts.{{expert}}.{module}.weight", (experts, *shape), Role.EXPERT)
         for module, shape in zip(modules, shapes, strict=True)
     )
-    return b.apply(Experts, "experts", x.axis, x, routes, matrices=matrices)
+    return b.apply(Experts, "experts", x.axis, x, routes, matrices=matrices, gating=gating(b))

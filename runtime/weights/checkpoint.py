@@ -35,7 +35,7 @@ def weight_files(folder: Path) -> list[str]:
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, tuple[Any, str]] = {}
         for name in weight_files(folder):
             if not (folder / name).is_file():
                 raise SuperchipError(
@@ -48,7 +48,7 @@ class Checkpoint:
                 raise SuperchipError(
                     f"{folder / name} is damaged or cut short ({error}). Download it again."
                 ) from error
-            self._files |= dict.fromkeys(file.keys(), file)
+            self._files |= {_unwrapped(key): (file, key) for key in list(file.keys())}
 
     def dtype(self, weight: Weight, layer: int) -> np.dtype[Any]:
         return DTYPES[self._open(weight.name.format(layer=layer, expert=0)).get_dtype()]
@@ -56,14 +56,16 @@ class Checkpoint:
     def read(self, weight: Weight, layer: int, rank: int, rows: slice = ALL) -> NDArray[Any]:
         if "{expert}" not in weight.name:
             name = weight.name.format(layer=layer)
-            return self._slice(name, weight.axes, weight.stored, rank, rows)
+            stored = self._slice(name, weight.axes, weight.stored, rank, rows)
+            return stored.astype(np.float32) + weight.shift if weight.shift else stored
         names = (weight.name.format(layer=layer, expert=e) for e in weight.axes[0].span(rank))
         return np.stack([self._slice(name, weight.axes[1:], (), rank, rows) for name in names])
 
     def _open(self, name: str) -> Any:
         if name not in self._files:
             raise SuperchipError(f"The checkpoint in {self._folder} has no tensor {name}.")
-        tensor = self._files[name].get_slice(name)
+        file, key = self._files[name]
+        tensor = file.get_slice(key)
         if tensor.get_dtype() not in DTYPES:
             raise SuperchipError(
                 f"{name} is stored as {tensor.get_dtype()}, and only BF16, F16 and F32 execute. "
@@ -94,6 +96,11 @@ class Checkpoint:
             if len(along) != block.shape[dim]:
                 block = block.take(along - along[0], axis=dim)
         return block.transpose([place.dim for place in stored])
+
+
+def _unwrapped(name: str) -> str:
+    """Multimodal checkpoints nest the language model."""
+    return name.replace("language_model.", "", 1)
 
 
 def _indices(axis: Axis, place: Stored, rank: int) -> NDArray[np.intp]:

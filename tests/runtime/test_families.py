@@ -35,3 +35,10 @@ def test_numpy_matches_transformers(folder, sharded):
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_sharded_wgpu_matches_transformers(folder):
     check(folder, "wgpu", sharded=True)
+
+
+def test_gemma_in_the_older_spelling_is_the_same_model(tiny):
+    fields = {"model_type": "gemma3_text", "num_hidden_layers": 3, "query_pre_attn_scalar": 9}
+    fields |= {"sliding_window": 5, "sliding_window_pattern": 2, "rope_local_base_freq": 20}
+    fields |= {"rope_theta": 50, "rope_scaling": {"rope_type": "linear", "factor": 8}}
+    assert find_model(tiny(**fields)).graph() == find_model(FIXTURES / "families/gemma3").graph()

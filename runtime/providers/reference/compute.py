@@ -54,7 +54,8 @@ def head_linear(op: HeadLinear, x: Floats, matrix: Floats) -> Floats:
 def gated(gate: Floats, up: Floats, gating: Gating) -> Floats:
     if gating.limit is not None:
         gate, up = np.minimum(gate, gating.limit), np.clip(up, -gating.limit, gating.limit)
-    return np.asarray(gate * sigmoid(np.float32(gating.alpha) * gate) * (up + gating.shift))
+    bent = gate + np.float32(gating.cubic) * gate**3 if gating.cubic else gate
+    return np.asarray(gate * sigmoid(np.float32(gating.alpha) * bent) * (up + gating.shift))
 
 
 def rope(x: Floats, size: int, rotation: Rotation, positions: Sequence[int]) -> Floats:

@@ -27,6 +27,7 @@ fn gated(gate_in: f32, up_in: f32) -> f32 {
     let g = min(gate_in, {{ gating.limit }}f);
     let u = clamp(up_in, -{{ gating.limit }}f, {{ gating.limit }}f);
     % endif
-    return g * sigmoid({{ gating.alpha }}f * g) * (u + {{ gating.shift }}f);
+    let bent = g{{ " + %rf * g * g * g" % gating.cubic if gating.cubic }};
+    return g * sigmoid({{ gating.alpha }}f * bent) * (u + {{ gating.shift }}f);
 }
 % endif
