@@ -74,6 +74,9 @@ class ModelConfig(Fields):
     activation: Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"] = _spelt(
         "hidden_activation", "hidden_act", default="silu"
     )
+    mtp_layers: Count = _spelt(
+        "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", default=0
+    )
     eos: int | tuple[int, ...] = _spelt("eos_token_id", default=())
 
     heads: Size = _spelt("num_attention_heads")

@@ -56,6 +56,7 @@ def test_built_in_shapes_equal_the_real_configs(shared_data):
         real, built_in = find_model(folder), find_model(folder.name.replace("--", "/"))
         assert real.graph() == built_in.graph(), folder.name
         assert real.config.max_length == built_in.config.max_length
+        assert real.config.mtp_layers == built_in.config.mtp_layers
 
 
 def test_every_measured_model_is_built_in(shared_data):

@@ -8,8 +8,9 @@ from runtime.graph.attention import Attention, Rope
 from runtime.graph.ops import Norm
 from runtime.graph.tensors import Value
 from runtime.providers.webgpu.cache import EntryLayout
+from runtime.providers.webgpu.dispatches import Bound
 from runtime.providers.webgpu.layout import Layout
-from runtime.providers.webgpu.recorder import Bound, Recorder
+from runtime.providers.webgpu.recorder import Recorder
 from topologies.units import ceil_div
 
 GPU_KEYS = 256

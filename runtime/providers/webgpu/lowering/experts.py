@@ -2,8 +2,9 @@
 
 from runtime.graph.collectives import Combine, Dispatch
 from runtime.graph.experts import Experts, Route
+from runtime.providers.webgpu.dispatches import Reads
 from runtime.providers.webgpu.lowering.matmul import choose_tile, multiply
-from runtime.providers.webgpu.recorder import RESULTS, Reads, Recorder
+from runtime.providers.webgpu.recorder import RESULTS, Recorder
 from topologies.units import ceil_div
 
 JOB_HEADER = 3

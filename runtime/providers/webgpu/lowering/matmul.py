@@ -6,11 +6,11 @@ from typing import Any
 
 from runtime.graph.collectives import AllReduce
 from runtime.graph.ops import Activation, Add, HeadLinear, Linear, Norm, Op
+from runtime.providers.webgpu.dispatches import Bound, Dispatcher, Reads
 from runtime.providers.webgpu.layout import Tensor, padded
 from runtime.providers.webgpu.lowering import rowwise
-from runtime.providers.webgpu.recorder import Reads, Recorder
+from runtime.providers.webgpu.recorder import Recorder
 from runtime.providers.webgpu.weights import Window
-from runtime.store.allocation import Allocation
 from topologies.units import ceil_div
 
 
@@ -28,7 +28,9 @@ class Tile:
     """In `matmul_shared`, the inputs that are staged at once."""
 
 
-def choose_tile(r: Recorder, rows: int, inputs: int, weight_rows: int, large: bool = True) -> Tile:
+def choose_tile(
+    r: Dispatcher, rows: int, inputs: int, weight_rows: int, large: bool = True
+) -> Tile:
     """For a product that is repeated over `weight_rows` in all, counting every rank's."""
     if r.cpu:
         return Tile("matmul_direct", 4 if rows > 1 else 1, weight_rows=16 * 8, threads=8)
@@ -45,10 +47,10 @@ def choose_tile(r: Recorder, rows: int, inputs: int, weight_rows: int, large: bo
 
 
 def multiply(
-    r: Recorder,
+    r: Dispatcher,
     tile: Tile,
     jobs: int,
-    windows: Sequence[tuple[Window, Allocation]],
+    windows: Sequence[tuple[Window, Bound]],
     x: Tensor,
     x_rows: int,
     reads: Reads,

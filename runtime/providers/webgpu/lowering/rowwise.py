@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from runtime.graph.collectives import AllGather, AllReduce, Collective
 from runtime.graph.ops import Activation, Add, Embed, MeanSquare, Norm, Sample, Select
+from runtime.providers.webgpu.dispatches import Reads
 from runtime.providers.webgpu.layout import padded
-from runtime.providers.webgpu.recorder import RESULTS, Reads, Recorder
+from runtime.providers.webgpu.recorder import RESULTS, Recorder
 from topologies.units import ceil_div
 
 
