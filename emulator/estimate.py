@@ -37,6 +37,8 @@ class Regime(NamedTuple):
     """Prompts in a full step of each group."""
     entrances: Array
     """Replicas that take in requests."""
+    pace: Array
+    """Tokens that a step makes for a request."""
 
 
 class Times(NamedTuple):
@@ -61,7 +63,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(regime: Regime, times: Times) -> Estimate:
-    r, t = regime, times
+    r, t = regime._replace(osl=regime.osl / regime.pace), times  # in steps, as is `tpot` below
     unhindered = t.intake + t.admit + r.chunks * t.prompt
     prefill_rate = r.prefill_groups * r.prefill_batch / t.full
 
@@ -81,7 +83,7 @@ def estimate(regime: Regime, times: Times) -> Estimate:
     step_ahead = np.where(r.separate, t.prompt * crowding / (1 - crowding), tpot) / 2
     opening = np.maximum(r.concurrency / prefill_rate, r.concurrency * t.admit / r.entrances) / 2
     ttft = np.maximum(waiting, unhindered + step_ahead) + r.burst * opening
-    return Estimate(ttft, tpot, r.concurrency * r.osl / (ttft + r.osl * tpot))
+    return Estimate(ttft, tpot / r.pace, r.concurrency * regime.osl / (ttft + r.osl * tpot))
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class SteadyState:
         seats = decode.cache.blocks / (
             held / engine.block_size + decode.cache.state_blocks(int(held.max()))
         )
-        running = np.minimum(c / groups, np.minimum(seats, engine.max_num_seqs))
+        running = np.minimum(c / groups, np.minimum(seats, engine.most_decodes(decode.width)))
         batch = np.maximum(running, 1)
         share = np.minimum(running, 1)  # of the groups that have a request at all
         decodes = [
@@ -129,7 +131,8 @@ class SteadyState:
         ]
 
         # Chunks of prompts come at random: how many a step, in a group and in all that share it.
-        own = running / osl * chunks
+        pace = decode.speculation.tokens_per_step if decode.speculation else 1.0
+        own = running * pace / osl * chunks
         together = own * plan.attention_dp
         chance = -np.expm1(-together)
         # After a step with none they wait to be seen, and so come fewer times and more at a time.
@@ -154,7 +157,7 @@ class SteadyState:
             *np.broadcast_arrays(
                 *(c, isl, osl, burst, groups, running, chance, mixes, chunks),
                 *(bool(deployment.prefill), prefill_plan.dp * prefill_plan.attention_dp),
-                *(step_tokens / isl, prefill_plan.dp),
+                *(step_tokens / isl, prefill_plan.dp, pace),
             )
         )
         return cls(deployment, regime, np.stack(decodes, axis=1), np.stack([typical, full], axis=1))
@@ -209,7 +212,7 @@ def pipelined(
 
 def _priced(pool: Pool, cost: CostModel) -> PricedProgram:
     placement = Placement(cost.cluster, pool.program.plan, pool.first_gpu)
-    return PricedProgram(pool.program, placement, cost)
+    return PricedProgram(pool.program, placement, cost, pool.speculation)
 
 
 def _load(
@@ -220,12 +223,13 @@ def _load(
     groups = pool.program.plan.attention_dp
     window = max(stage.window or 0 for stage in pool.program.stages)
     peers = np.maximum(groups * share, 1)
-    outputs = decodes + np.ceil(prefill / isl)
-    in_all = np.where(prefill > 0, decodes * groups + prefill * peers, decodes * peers)
+    rows = decodes * pool.width
+    outputs = rows + np.ceil(prefill / isl)
+    in_all = np.where(prefill > 0, rows * groups + prefill * peers, rows * peers)
     reach = np.minimum(isl, window)
     return np.array(
         [
-            *(decodes + prefill, outputs, in_all, decodes, prefill),
+            *(rows + prefill, outputs, in_all, rows, prefill),
             *(decodes * context, decodes * np.minimum(context, window)),
             *(
                 prefill * isl / 2,

@@ -110,6 +110,14 @@ class DeploymentOptions:
     step_overhead_ms: Amount | None = option("Timing", "Host time in each step.")
     calibration: str | Path | None = option("Timing", "From `superchip calibrate`.")
 
+    draft: str | Path | None = option("Speculation", "The drafter: ngram, mtp or a smaller MODEL.")
+    draft_tokens: Annotated[int, Ge(1), Le(64)] | None = option(
+        "Speculation", "Guessed tokens on each path (default 3)."
+    )
+    draft_paths: Annotated[int, Ge(1), Le(64)] | None = option(
+        "Speculation", "Paths that are merged into a tree (default 1)."
+    )
+
     cpu_offload_gb: Amount = option("Emulated tiers", "Weights in Grace memory, per GPU.", 0.0)
     kv_offload_gb: Amount = option("Emulated tiers", "Grace memory for evicted KV, per GPU.", 0.0)
     disk_offload_gb: Amount = option("Emulated tiers", "NVMe for evicted KV, per GPU.", 0.0)
@@ -121,6 +129,15 @@ class ReportOptions:
     save: str | Path | None = option("Files", "Write the result as JSON.")
     html: str | Path | None = option("Files", "Write the report as one page that works offline.")
     figures: str | Path | None = option("Files", "A folder for its figures, as PNG and SVG.")
+
+
+@dataclass(frozen=True)
+class ExpectedDrafts:
+    """For the commands that have no values to decide it."""
+
+    acceptance_rate: Annotated[float, Ge(0), Le(1)] | None = option(
+        "Speculation", "The chance at each depth that some draft is accepted (default 0.7)."
+    )
 
 
 @dataclass(frozen=True)
@@ -146,7 +163,7 @@ class ServingOptions(ReportOptions, DeploymentOptions):
 
 
 @dataclass(frozen=True)
-class PlanOptions(ReportOptions, DeploymentOptions):
+class PlanOptions(ExpectedDrafts, ReportOptions, DeploymentOptions):
     chip: list[ChipChoice] | ChipChoice = option("Cluster", "Repeat it to compare chips.", "gh200")
     ttft: Limit | None = option("Search", "The limit on the time to the first token, in ms.")
     tpot: Limit | None = option("Search", "The limit on the time per output token, in ms.")
@@ -179,7 +196,7 @@ class CalibrateOptions(MeasurementOptions):
 
 
 @dataclass(frozen=True)
-class SimulateOptions(ServingOptions):
+class SimulateOptions(ExpectedDrafts, ServingOptions):
     pass
 
 
@@ -190,11 +207,14 @@ class RunOptions(ServingOptions):
     )
     chat: bool = option("Values", "Put each prompt into the model's chat template.", False)
     ignore_eos: bool = option("Values", "Go on past an end token.", False)
-    temperature: Amount = option("Values", "0 is greedy.", 0.0)
-    provider: Literal["wgpu", "numpy"] | None = option(
-        "Values", "What computes (default: wgpu, or NumPy if there is no adapter)."
+    temperature: list[Amount] | Amount = option(
+        "Values", "0 is greedy. Give one for all requests, or repeat it for each.", 0.0
+    )
+    provider: str | None = option(
+        "Values", "wgpu, numpy or an installed one (default: wgpu, or NumPy with no adapter)."
     )
     random_weights: bool = option("Values", "Seeded weights: nothing is downloaded.", False)
+    miniature: bool = option("Values", "A narrow, seeded model that the plan cuts alike.", False)
 
     vram_budget: str | ByteCount | None = option(
         "This machine's memory", "The most to keep on the wgpu device, such as 512MiB."

@@ -1,6 +1,6 @@
 """Choosing tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,21 +14,26 @@ class Sampler:
     """Each request has its own generator and draws once for each token, so its output depends on
     neither its neighbours nor the plan."""
 
-    def __init__(self, temperature: float, seed: int, observe: Observer | None = None) -> None:
-        self.needs_logits = temperature > 0 or observe is not None
-        self._temperature, self._seed, self._observe = temperature, seed, observe
+    def __init__(
+        self, temperatures: Sequence[float], seed: int, observe: Observer | None = None
+    ) -> None:
+        """A temperature for each request."""
+        self.needs_logits = any(temperatures) or observe is not None
+        self._temperatures, self._seed, self._observe = temperatures, seed, observe
         self._generators: dict[int, np.random.Generator] = {}
 
-    def choose(self, request: int, outputs: Outputs, row: int) -> int:
+    def choose(self, request: int, outputs: Outputs, first: int, offset: int) -> int:
+        """From the row that lies `offset` after the request's `first`."""
+        row, temperature = first + offset, self._temperatures[request]
         if self._observe and outputs.logits is not None:
             self._observe(request, outputs.logits[row])
-        if outputs.logits is None or not self._temperature:
+        if outputs.logits is None or not temperature:
             return int(outputs.tokens[row])
         if request not in self._generators:
             self._generators[request] = np.random.default_rng([self._seed, request])
         logits = outputs.logits[row].astype(np.float64)
         with np.errstate(over="ignore"):
-            cumulative = np.cumsum(np.exp((logits - logits.max()) / self._temperature))
+            cumulative = np.cumsum(np.exp((logits - logits.max()) / temperature))
         return int(
             np.searchsorted(cumulative, (1 - self._generators[request].random()) * cumulative[-1])
         )

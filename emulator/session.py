@@ -1,56 +1,50 @@
 """The values of a run: the scheduler's steps, executed for real."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import count
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, count
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from emulator.cost.pricing import Load
 from emulator.cost.terms import Routes
+from emulator.pages import Pages
 from emulator.sampling import Sampler
 from emulator.serving.batch import MicroBatch
-from emulator.serving.group import Cohort, Group
-from emulator.serving.prefixes import Edge
 from emulator.serving.request import Request
 from emulator.serving.service import Pool
+from emulator.serving.speculative import SpeculativeBatch
+from emulator.speculation.drafters import Drafter, Wish
+from emulator.speculation.tree import Tree
 from parallelism.execution import move_cache
-from runtime.providers.base import Chunk, Kernel
-from topologies.units import ceil_div
+from reports.records import SpeculationRecord
+from runtime.providers.base import Chunk, Kernel, Outputs
+
+RouteObserver = Callable[[int, int, NDArray[np.integer[Any]]], None]
+"""Gets a request's number, a position, and the experts of its tokens from there on."""
 
 
 @dataclass
-class Pages:
-    """Real KV pages. The scheduler only counts blocks; here they get numbers, when first used."""
+class Drafts:
+    """A drafter, and how it has done."""
 
-    size: int
-    tables: dict[Request, list[int]] = field(default_factory=dict)
-    _own: dict[Request, list[int]] = field(default_factory=dict)
-    _shared: dict[tuple[Group, Edge], list[int]] = field(default_factory=dict)
-    _free: list[int] = field(default_factory=list)
-    _fresh: "count[int]" = field(default_factory=count)
+    drafter: Drafter
+    depth: int
+    trees: int = 0
+    accepted: int = 0
+    rejections: int = 0
+    """Trees that were left before the depth that was asked for."""
 
-    def table(self, request: Request, tokens: int) -> list[int]:
-        """A request's pages, enough for that many tokens. It keeps them while preempted."""
-        if request not in self.tables:
-            self.tables[request], self._own[request] = [], []
-            for edge in request.path:
-                if (request.group, edge) not in self._shared:
-                    self._shared[request.group, edge] = self._take(edge.blocks)
-                self.tables[request] += self._shared[request.group, edge]
-        table = self.tables[request]
-        if (missing := ceil_div(tokens, self.size) - len(table)) > 0:
-            self._own[request] += (taken := self._take(missing))
-            table += taken
-        return table
-
-    def release(self, request: Request) -> None:
-        del self.tables[request]
-        self._free += self._own.pop(request)
-
-    def _take(self, pages: int) -> list[int]:
-        return [self._free.pop() if self._free else next(self._fresh) for _ in range(pages)]
+    def record(self) -> SpeculationRecord:
+        tried = self.accepted + self.rejections
+        return SpeculationRecord(
+            tokens_per_step=1 + self.accepted / self.trees if self.trees else None,
+            acceptance_rate=self.accepted / tried if tried else None,
+        )
 
 
 class ValueSession:
@@ -61,53 +55,55 @@ class ValueSession:
         sampler: Sampler,
         end_tokens: frozenset[int],
         progress: Callable[[int], None],
+        drafts: Drafts | None = None,
+        observe_routes: RouteObserver | None = None,
     ) -> None:
         """`progress` gets the number of tokens computed so far."""
         self.tokens = [list(prompt) for prompt in prompts]
         """Each request's prompt, and then its output so far."""
         self._pools = {
-            id(pool.program): (kernel, Pages(kernel.subgraph.page_size)) for pool, kernel in kernels
+            id(pool.program): (kernel, Pages(kernel.subgraph.page_size, shares_prefixes=True))
+            for pool, kernel in kernels
         }
         self._computed = self._decoded = 0
         self._decode_seconds, self._last_step_end = 0.0, perf_counter()
         self._sampler, self._end_tokens, self._progress = sampler, end_tokens, progress
+        self._drafts, self._observe_routes = drafts, observe_routes
 
     @property
     def decode_speed(self) -> float | None:
         """Tokens a second of host time over the steps that only decode, scheduling included."""
         return self._decoded / self._decode_seconds if self._decoded else None
 
-    def execute(self, batch: MicroBatch) -> Routes | None:
+    def execute(self, batch: MicroBatch, load: Load) -> tuple[Load, Routes | None]:
+        """Each decoding request brings a tree, which without speculation is only its root."""
         kernel, pages = self._pools[id(batch.replica.priced.program)]
-        decodes = [
-            (cohort, request, request.origin + batch.step - 1, request.origin + batch.step)
-            for cohort in batch.cohorts
-            for request in cohort.decoding
-            if batch.decoding
-        ]
+        cohorts = {r: cohort for cohort in batch.cohorts if batch.decoding for r in cohort.decoding}
+        trees = self._trees(list(cohorts))
         chunks: list[Chunk] = []
-        sampled: list[tuple[Cohort, Request]] = []
-        for cohort, request, start, stop in decodes + batch.chunks:
-            tokens = self.tokens[request.id]
-            last = stop == len(tokens)
-            table = pages.table(request, stop)
-            chunks.append(Chunk(tokens[start:stop], start, table, cohort.group.index, int(last)))
-            if last:
-                sampled.append((cohort, request))
+        for request, tree in trees.items():
+            cached = len(self.tokens[request.id]) - 1
+            table = pages.table(request, cached + len(tree.tokens))
+            chunks.append(tree.chunk(cached, table, request.group.index))
+        for cohort, request, start, stop in batch.chunks:
+            tokens, table = self.tokens[request.id], pages.table(request, stop)
+            last = int(stop == len(tokens))
+            chunks.append(Chunk(tokens[start:stop], start, table, cohort.group.index, last))
+            cohorts[request] = cohort
 
         outputs = kernel.execute(chunks, logits=self._sampler.needs_logits)
-        for row, (cohort, request) in enumerate(sampled):
-            token = self._sampler.choose(request.id, outputs, row)
-            self.tokens[request.id].append(token)
-            if token in self._end_tokens:
+        kept = self._take_tokens(dict(zip(cohorts, chunks, strict=True)), trees, outputs)
+        if isinstance(batch, SpeculativeBatch) and trees:
+            load = batch.verified(load, {r: len(tree.tokens) for r, tree in trees.items()})
+            batch.accept({request: len(kept[request]) - 1 for request in trees})
+            self._pack(kernel, pages, {request: kept[request] for request in trees})
+        for (request, cohort), chunk in zip(cohorts.items(), chunks, strict=True):
+            if chunk.outputs and self.has_ended(request):
                 batch.stop_early(cohort, request)
-        self._computed += len(outputs.routes)
-        self._progress(self._computed)
-        started, self._last_step_end = self._last_step_end, perf_counter()
-        if not batch.chunks:
-            self._decoded += len(sampled)
-            self._decode_seconds += self._last_step_end - started
-        return Routes(outputs.routes, _senders(chunks, kernel)) if outputs.routes.size else None
+
+        self._count(sum(map(len, kept.values())), decoding_only=not batch.chunks)
+        routed = outputs.routes.size
+        return load, Routes(outputs.routes, _senders(chunks, kernel)) if routed else None
 
     def has_ended(self, request: Request) -> bool:
         return self.tokens[request.id][-1] in self._end_tokens
@@ -118,6 +114,69 @@ class ValueSession:
 
     def release(self, request: Request) -> None:
         self._pool_of(request)[1].release(request)
+        if self._drafts:
+            self._drafts.drafter.release(request)
+
+    def _trees(self, requests: list[Request]) -> dict[Request, Tree]:
+        paths = {}
+        if self._drafts:
+            wishes = [Wish(r, self.tokens[r.id], d) for r in requests if (d := self._depth(r))]
+            guesses = self._drafts.drafter.draft(wishes) if wishes else []
+            paths = {wish.request: own for wish, own in zip(wishes, guesses, strict=True)}
+        return {r: Tree(self.tokens[r.id][-1], paths.get(r, ())) for r in requests}
+
+    def _depth(self, request: Request) -> int:
+        """Nothing is guessed beyond a request's last token."""
+        left = request.prompt + request.output - len(self.tokens[request.id])
+        return min(self._drafts.depth, left - 1) if self._drafts else 0
+
+    def _take_tokens(
+        self, chunks: dict[Request, Chunk], trees: dict[Request, Tree], outputs: Outputs
+    ) -> dict[Request, list[int]]:
+        """Append what was chosen. Returns the rows of each chunk that belong to its sequence."""
+        kept = {}
+        firsts = accumulate((chunk.outputs for chunk in chunks.values()), initial=0)
+        rows = accumulate((len(chunk.tokens) for chunk in chunks.values()), initial=0)
+        for (request, chunk), first, row in zip(chunks.items(), firsts, rows, strict=False):
+            choose = partial(self._sampler.choose, request.id, outputs, first)
+            if request in trees:
+                passed = trees[request].walk(choose, self._end_tokens)
+                kept[request], new = [node for node, _ in passed], [token for _, token in passed]
+                if drafts := self._drafts:
+                    drafts.trees += 1
+                    drafts.accepted += len(new) - 1
+                    stopped = new[-1] in self._end_tokens
+                    drafts.rejections += len(new) <= self._depth(request) and not stopped
+            else:
+                kept[request], new = (
+                    list(range(len(chunk.tokens))),
+                    [choose(0)] if chunk.outputs else [],
+                )
+            self.tokens[request.id] += new
+            if self._observe_routes:
+                self._observe_routes(request.id, chunk.start, outputs.routes[row:][kept[request]])
+        return kept
+
+    def _pack(self, kernel: Kernel, pages: Pages, paths: dict[Request, list[int]]) -> None:
+        """Move each accepted node's KV row to its position. Its key was rotated for that."""
+        moves = []
+        for request, nodes in paths.items():
+            root = len(self.tokens[request.id]) - len(nodes) - 1
+            moves += [
+                (pages.slot(request, root + node), pages.slot(request, root + depth))
+                for depth, node in enumerate(nodes)
+                if node != depth
+            ]
+        if moves:
+            kernel.move_rows(moves)
+
+    def _count(self, tokens: int, *, decoding_only: bool) -> None:
+        self._computed += tokens
+        self._progress(self._computed)
+        started, self._last_step_end = self._last_step_end, perf_counter()
+        if decoding_only:
+            self._decoded += tokens
+            self._decode_seconds += self._last_step_end - started
 
     def _pool_of(self, request: Request) -> tuple[Kernel, Pages]:
         return self._pools[id(request.group.replica.priced.program)]

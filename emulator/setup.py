@@ -10,6 +10,7 @@ from emulator.options import ServingOptions
 from emulator.serving.engines import ENGINES, LIMITS, Engine
 from emulator.serving.service import Deployment, Pool
 from emulator.sizing import Sized, Sizer
+from emulator.speculation.choice import draft_settings, speculation_of
 from parallelism.footprint import Footprint
 from parallelism.plan import Legality, Plan
 from runtime.models.catalog import Model
@@ -63,12 +64,18 @@ def given_plan(options: ServingOptions, prefix: str = "") -> Plan | None:
 
 
 def set_up(
-    options: ServingOptions, model: Model, longest: int, calibration: Calibration | None = None
+    options: ServingOptions,
+    model: Model,
+    longest: int,
+    calibration: Calibration | None = None,
+    drafter: Model | None = None,
 ) -> Setup:
-    """A plan that is chosen has room for a request of `longest` tokens."""
+    """A plan that is chosen has room for a request of `longest` tokens. `calibration` and `drafter`
+    stand in for those that the options name."""
     chip, engine = load_chip(options.chip), engine_of(options)
     graph = model.graph(options.weights, options.kv)
-    sizer = Sizer(graph, chip, engine, not options.no_prefix_caching, options.cpu_offload_gb)
+    caching, speculation = not options.no_prefix_caching, speculation_of(options, model, drafter)
+    sizer = Sizer(graph, chip, engine, caching, options.cpu_offload_gb, speculation)
     max_model_len = options.max_model_len or model.config.max_length
     planner = _Planner(options, model, chip, sizer, min(longest, max_model_len))
 
@@ -85,7 +92,7 @@ def set_up(
         pools["prefill_"] = replace(prefill[0], first_gpu=plan.gpus)
     precision = model.precision(options.weights, options.kv)
     resolved = {name: getattr(engine, name) for name in LIMITS}
-    resolved |= {"max_model_len": max_model_len}
+    resolved |= {"max_model_len": max_model_len} | draft_settings(options)
     resolved |= {"weights": precision.experts.name, "kv": precision.kv.name}
     for prefix, pool in pools.items():
         resolved |= {prefix + name: getattr(pool.program.plan, name) for name in DEGREES}
@@ -127,6 +134,14 @@ class _Planner:
                 f"{micro_batches} micro-batches are too many: each needs some of the "
                 f"{engine.max_num_batched_tokens} --max-num-batched-tokens, and 1,024 is the limit."
             )
+        if (
+            tree := sized.speculation
+        ) and tree.width * micro_batches > engine.max_num_batched_tokens:
+            raise SuperchipError(
+                f"A tree of {tree.width} nodes in each of {micro_batches} micro-batches exceeds "
+                f"--max-num-batched-tokens ({engine.max_num_batched_tokens}). Raise that, or lower "
+                "--draft-tokens or --draft-paths."
+            )
         if options.kv_cache_tokens:
             cache = replace(cache, blocks=options.kv_cache_tokens // cache.block_size)
             if not cache.blocks:
@@ -139,7 +154,8 @@ class _Planner:
         block_bytes = cache.bytes.per_token * cache.block_size
         sizes = {"host": options.kv_offload_gb, "disk": options.disk_offload_gb}
         tiers = tuple((name, int(gb * GB // block_bytes)) for name, gb in sizes.items() if gb)
-        return Pool(program, replace(cache, tiers=tiers), micro_batches), sized.fullest
+        pool = Pool(program, replace(cache, tiers=tiers), micro_batches, sized.speculation)
+        return pool, sized.fullest
 
     def _replica(self, prefix: str) -> Sized:
         plan = given_plan(self.options, prefix)

@@ -10,6 +10,7 @@ from parallelism.footprint import Footprint, weigh, weight_bytes
 from parallelism.offload import offload
 from parallelism.plan import Legality, Plan
 from parallelism.sharding import Program, shard
+from parallelism.speculation import Speculation
 from runtime.graph.graph import Graph
 from topologies.chip import Chip
 from topologies.units import GB
@@ -25,6 +26,7 @@ class Sized:
     fullest: Footprint
     """Of the stage that has room for the fewest tokens."""
     cache: CacheShape
+    speculation: Speculation | None = None
 
     def holds(self, length: int) -> bool:
         return self.cache.blocks_for(length) <= self.cache.blocks
@@ -37,6 +39,7 @@ class Sizer:
     engine: Engine
     prefix_caching: bool = True
     offload_gb: float = 0.0
+    speculation: Speculation | None = None
 
     @property
     def usable_bytes(self) -> int:
@@ -45,10 +48,12 @@ class Sizer:
     def size(self, plan: Plan) -> Sized:
         """The cache gets what is left, which may be less than nothing."""
         program, engine = offload(shard(self.graph, plan), self.offload_gb * GB), self.engine
-        tokens = engine.max_num_batched_tokens
-        stages = weigh(
-            program, tokens, min(engine.max_num_seqs, tokens), coherent=self.chip.host_link.coherent
-        )
+        speculation = self.speculation and self.speculation.placed(plan)
+        tokens, seats = engine.max_num_batched_tokens, engine.max_num_seqs
+        outputs = min(seats * (speculation.width if speculation else 1), tokens)
+        stages = weigh(program, tokens, outputs, coherent=self.chip.host_link.coherent)
+        if speculation:
+            stages = speculation.burdened(stages, tokens, seats)
 
         def capacity(stage: Footprint) -> float:
             return (self.usable_bytes - stage.occupied) / max(stage.cache.per_token, 1e-3)
@@ -57,9 +62,8 @@ class Sizer:
         # Blocks are counted in the unit of a stage that has some.
         unit = (fullest if fullest.cache.per_token else max(stages, key=_per_token)).cache
         blocks = int(capacity(fullest) // engine.block_size)
-        return Sized(
-            program, fullest, CacheShape(blocks, engine.block_size, unit, self.prefix_caching)
-        )
+        cache = CacheShape(blocks, engine.block_size, unit, self.prefix_caching)
+        return Sized(program, fullest, cache, speculation)
 
     def smallest(self, length: int) -> Sized | None:
         """The replica of fewest GPUs that has room for a request of that length."""

@@ -181,6 +181,15 @@ class StepTime(Record):
     by_category_ms: dict[str, float]
 
 
+class SpeculationRecord(Record):
+    """Counted in a run; in a simulation, what was assumed and what follows from it."""
+
+    tokens_per_step: float | None
+    """For a decoding request."""
+    acceptance_rate: float | None
+    """The chance at each depth that some draft is accepted."""
+
+
 class Failure(Record):
     reason: str
     requests: int
@@ -207,6 +216,7 @@ class SimulationResult(Document):
     memory: Memory
     prefill_memory: Memory | None = None
     kv_tiers: list[KvTier]
+    speculation: SpeculationRecord | None = None
     step_time: list[StepTime]
     bottleneck: str | None
     stats: Stats

@@ -113,6 +113,11 @@ def _degrees(plan: PoolPlan) -> str:
 def setting(result: SimulationResult) -> Iterable[tuple[str, str]]:
     inputs, plan, metrics = result.inputs, result.plan, result.metrics
     yield "Model", f"{inputs['model']} ({inputs['weights']} weights, {inputs['kv']} KV cache)"
+    if inputs.get("miniature"):
+        yield (
+            "Miniature",
+            "The plan fits the real model. Values, sizes and times are the miniature's.",
+        )
     pools, gpus = layout(plan), counted(plan.gpus, "GPU")
     yield "Plan", f"{pools} on {gpus} of {result.hardware.name}, as {inputs['engine']}"
     if isinstance(result, RunResult):
@@ -146,6 +151,15 @@ def findings(result: SimulationResult) -> Iterable[tuple[str, str]]:
             f"{figure(metrics.output_throughput_per_gpu)} per GPU, "
             f"{figure(metrics.output_throughput_per_user)} per user; "
             f"{figure(metrics.request_throughput)} requests/s",
+        )
+    if drafts := result.speculation:
+        inputs, rate = result.inputs, drafts.acceptance_rate
+        how = "were" if isinstance(result, RunResult) else "are assumed to be"
+        yield (
+            "Drafts",
+            f"{inputs['draft']}, {counted(inputs['draft_paths'], 'path')} of "
+            f"{inputs['draft_tokens']}: {figure(drafts.tokens_per_step)} tokens a step"
+            + ("" if rate is None else f"; {rate:.0%} {how} accepted"),
         )
     sizes = {"weights": memory.weights_bytes, "activations": memory.activations_bytes}
     sizes |= {"reserve": memory.reserve_bytes, "KV": memory.kv_cache_bytes}

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from emulator.cli.main import main
+from runtime.providers.reference.provider import NumpyProvider
 from runtime.providers.webgpu.device import NoAdapterError, open_device
 from runtime.weights import hub, text
 from tests.support import TINY
@@ -93,3 +94,11 @@ def superchip(monkeypatch, capsys):
         return stopped.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Those that the NumPy provider compiles."""
+    made, compile_ = [], NumpyProvider._compile
+    monkeypatch.setattr(NumpyProvider, "_compile", lambda *a: made.append(compile_(*a)) or made[-1])
+    return made

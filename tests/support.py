@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 
+import emulator
 from parallelism.execution import compile_program
 from parallelism.plan import Plan
 from parallelism.sharding import shard
@@ -16,6 +17,7 @@ from runtime.weights.seeded import SeededWeights
 FIXTURES = Path(__file__).parent / "fixtures"
 LLAMA_70B = "meta-llama/Llama-3.1-70B"
 DEEPSEEK = "deepseek-ai/DeepSeek-R1"
+RACK = {"chip": "gb200-nvl72"}
 
 TINY = {
     "model_type": "llama",
@@ -69,6 +71,10 @@ def same(actual, expected):
     return actual.shape == expected.shape and np.allclose(
         actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max()
     )
+
+
+def run(model, **options):
+    return emulator.run(model, **{"provider": "numpy", "random_weights": True} | RACK | options)
 
 
 def tokens_of(result):

@@ -1,5 +1,6 @@
 """`superchip plan`."""
 
+import json
 import math
 from dataclasses import fields
 from functools import partial
@@ -35,7 +36,9 @@ def plan(options: PlanOptions) -> PlanResult:
     if goal.longest > (limit := options.max_model_len or model.config.max_length):
         raise SuperchipError(f"--isl and --osl add up to more than --max-model-len ({limit:,}).")
     names = options.chip if isinstance(options.chip, list) else [options.chip]
-    by_chip = [SimulateOptions(**shared, chip=str(name)) for name in dict.fromkeys(names)]
+    # As a command line can give them.
+    chips = [json.dumps(name) if isinstance(name, dict) else str(name) for name in names]
+    by_chip = [SimulateOptions(**shared, chip=chip) for chip in dict.fromkeys(chips)]
 
     with workers(options.scheduler) as pool:
         screened = [screen(pool, goal, model, each, calibration) for each in by_chip]
@@ -65,7 +68,10 @@ def plan(options: PlanOptions) -> PlanResult:
         candidates=candidates,
         estimates=[verdicts.estimated(goal, o, leader) for o in offers if o not in taken],
         pareto=[verdicts.estimated(goal, offer, leader) for offer in pareto(goal, families)],
-        impossible=[Impossible(chip=c, layout=flags, reason=why) for c, flags, why in impossible],
+        impossible=[
+            Impossible(chip=verdicts.chip_label(c), layout=flags, reason=why)
+            for c, flags, why in impossible
+        ],
         best=trials[0].result,
     )
     common.write_outputs(options, result)

@@ -13,17 +13,24 @@ from emulator.results.host import host_use
 from emulator.results.record import build_result
 from emulator.sampling import Observer, Sampler
 from emulator.serving.service import Deployment, Service
-from emulator.session import ValueSession
+from emulator.session import Drafts, RouteObserver, ValueSession
 from emulator.setup import set_up
+from emulator.sources import assets_of, drafter_of, in_miniature
+from emulator.speculation.drafters import ModelDrafter, NgramDrafter
 from emulator.subject import model_of
 from emulator.workloads.prompts import random_prompts
 from emulator.workloads.workload import Defaults, Workload, build_workload, refuse_together
 from parallelism.execution import compile_program
+from parallelism.sharding import Program
 from reports.records import Output, ProviderRecord, RunResult
+from reports.terminal import counted
 from runtime.graph.ops import Op
 from runtime.models.catalog import Model
+from runtime.models.miniature import miniature
+from runtime.providers.base import Kernel
 from runtime.providers.choice import open_provider
-from runtime.weights.assets import Assets, RandomAssets, StoredAssets
+from runtime.weights.assets import Assets
+from runtime.weights.source import WeightSource
 from topologies.errors import SuperchipError
 from topologies.units import MS
 
@@ -41,42 +48,59 @@ def run(options: RunOptions) -> RunResult:
     return result
 
 
-def generation(options: RunOptions, observe: Observer | None = None) -> RunResult:
+def generation(
+    options: RunOptions,
+    observe: Observer | None = None,
+    observe_routes: RouteObserver | None = None,
+) -> RunResult:
     started, progress = perf_counter(), reporter.get()
     texts = [options.prompt] if isinstance(options.prompt, str) else options.prompt or []
-    _check(options, texts)
+    check_prompts(options, texts)
 
     # A built-in shape lets a bad plan be refused without the network.
     model = model_of(options)
     workload = build_workload(options, _defaults(model), [1] * len(texts))
+    temperatures = _temperatures(options, len(workload.trace.prompts))
     provider = open_provider(options.provider, host_budgets(options))
     provider.check([op for op, _ in model.graph().ops(Op)])
     set_up(replace(options, kv_cache_tokens=None), model, workload.longest)
 
-    model, assets = _assets(options, model)
+    model, assets = assets_of(options, model)
     prompts, workload = _prompts(options, texts, model, assets, workload)
-    setup = set_up(options, model, workload.longest)
-    deployment = setup.deployment
+    drafter, draft_assets = drafter_of(options, model)
+    setup = set_up(options, model, workload.longest, drafter=drafter)
     if not options.trace:
-        _check_servable(deployment, workload)
+        _check_servable(setup.deployment, workload)
+    if options.miniature:
+        setup, drafter = in_miniature(options, setup, drafter)
+    deployment = setup.deployment
     if options.weights or options.kv or model.quantisation.experts.bits < 16:
         log.warning("Weight and KV formats change simulated time and memory, never the values.")
 
+    def load(program: Program, weights: WeightSource) -> Kernel:
+        loading = partial(progress, f"Loading on {provider.adapter}")
+        return compile_program(program, provider, weights, deployment.engine.block_size, loading)
+
     try:
-        weights, loading = assets.weights(), partial(progress, f"Loading on {provider.adapter}")
-        page_size = deployment.engine.block_size
-        kernels = [
-            (pool, compile_program(pool.program, provider, weights, page_size, loading))
-            for pool in deployment.pools
-        ]
+        weights = assets.weights()
+        kernels = [(pool, load(pool.program, weights)) for pool in deployment.pools]
+        drafts = None
+        if shape := deployment.decode.speculation:
+            drafts = Drafts(NgramDrafter(shape.paths), shape.depth)
+            if shape.program and drafter and draft_assets:
+                common_tokens = min(m.config.vocabulary for m in (setup.model, drafter))
+                kernel = load(shape.program, draft_assets.weights())
+                drafts.drafter = ModelDrafter(kernel, shape.paths, common_tokens)
         load_seconds = perf_counter() - started
         total = int(workload.trace.prompts.sum() + workload.trace.outputs.sum()) - len(prompts)
         session = ValueSession(
             kernels,
             prompts,
-            Sampler(options.temperature, options.seed, observe),
+            Sampler(temperatures, options.seed, observe),
             frozenset() if options.ignore_eos else assets.end_tokens(),
             lambda done: progress("Generating", min(done, total), total),
+            drafts,
+            observe_routes,
         )
         service = Service(deployment, workload, session=session)
         service.run()
@@ -103,7 +127,18 @@ def generation(options: RunOptions, observe: Observer | None = None) -> RunResul
         *(RunResult, options, setup, workload, service, perf_counter() - started, host),
         outputs=outputs,
         provider=record,
+        speculation=drafts and drafts.record(),
     )
+
+
+def _temperatures(options: RunOptions, requests: int) -> list[float]:
+    given = options.temperature if isinstance(options.temperature, list) else [options.temperature]
+    if len(given) not in (1, requests):
+        raise SuperchipError(
+            f"There are {len(given)} values of --temperature and {counted(requests, 'request')}. "
+            "Give one for all, or one for each."
+        )
+    return given * (requests // len(given))
 
 
 def _defaults(model: Model) -> Defaults:
@@ -111,35 +146,21 @@ def _defaults(model: Model) -> Defaults:
     return Defaults(isl=min(128, half), osl=min(64, half), concurrency=None)
 
 
-def _check(options: RunOptions, texts: list[str]) -> None:
+def check_prompts(options: RunOptions, texts: list[str]) -> None:
     if texts:
         refuse_together(options, "prompt", "isl", "requests", "trace")
-    refuse_together(options, "chat", "random_weights")
+    refuse_together(options, "chat", "random_weights", "miniature")
     if options.chat and not texts:
         raise SuperchipError("--chat needs a --prompt.")
     if any("\ud800" <= character <= "\udfff" for text in texts for character in text):
         raise SuperchipError("A --prompt is not valid UTF-8 text.")
 
 
-def _assets(options: RunOptions, model: Model) -> tuple[Model, Assets]:
-    if options.random_weights:
-        return model, RandomAssets(options.seed, model.config.vocabulary)
-    if model.quantisation.experts.bits < 16:
-        raise SuperchipError(
-            f"{model.name} is stored in {model.quantisation.experts.name}, and only bf16, f16 and "
-            "f32 checkpoints execute. Use an unquantised one with --weights, or --random-weights."
-        )
-    if model.folder is None:
-        model = model_of(options, files=True)
-    assert model.folder
-    return model, StoredAssets(model.folder, model.hub_id, model.config.eos)
-
-
 def _prompts(
     options: RunOptions, texts: list[str], model: Model, assets: Assets, workload: Workload
 ) -> tuple[list[list[int]], Workload]:
     """The prompts' tokens, and the workload that has them."""
-    vocabulary = model.config.vocabulary
+    vocabulary = (miniature(model) if options.miniature else model).config.vocabulary
     if not texts:
         if (tokens := workload.trace.prompts.sum()) > MAX_RUN_TOKENS:
             raise SuperchipError(

@@ -5,12 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
+from emulator.cost.drafting import with_drafting
 from emulator.cost.model import CostModel
 from emulator.cost.roofline import Array
 from emulator.cost.stages import stage_terms
 from emulator.cost.terms import RoutedTerm, Term
 from parallelism.placement import Placement
 from parallelism.sharding import Program
+from parallelism.speculation import Speculation
+from runtime.graph.graph import Graph
 from runtime.graph.work import Measure
 
 Load = tuple[int, int, int, int, int, float, float, float, float, float, int]
@@ -79,12 +82,24 @@ class StepPrice:
 class PricedProgram:
     """A program where it is placed."""
 
-    def __init__(self, program: Program, placement: Placement, cost: CostModel) -> None:
+    def __init__(
+        self,
+        program: Program,
+        placement: Placement,
+        cost: CostModel,
+        speculation: Speculation | None = None,
+    ) -> None:
         self.program = program
         self.cost = cost
-        self.terms = [
-            stage_terms(graph, cost, placement, stage) for stage, graph in enumerate(program.stages)
-        ]
+        self.speculation = speculation
+
+        def price(stage: int, graph: Graph) -> list[Term]:
+            if not speculation:
+                return stage_terms(graph, cost, placement, stage)
+            verifying = stage_terms(graph, cost, placement, stage, speculation.width)
+            return with_drafting(verifying, graph, speculation, cost, placement, stage)
+
+        self.terms = [price(stage, graph) for stage, graph in enumerate(program.stages)]
         """For each stage, in the order of its blocks and ops."""
 
     @cached_property

@@ -19,16 +19,22 @@ from topologies.cluster import LinkKind
 from topologies.units import MS, US
 
 Layers = tuple[int, ...]
+CONTEXTS = (Measure.CONTEXT, Measure.WINDOW_CONTEXT)
 
 
-def stage_terms(graph: Graph, cost: CostModel, placement: Placement, stage: int) -> list[Term]:
+def stage_terms(
+    graph: Graph, cost: CostModel, placement: Placement, stage: int, queries: int = 1
+) -> list[Term]:
+    """A decoding request has `queries` rows, which share one reading of its cache."""
     terms: list[Term] = []
     for block in graph.blocks:
         for op in block.ops:
-            terms += _overheads(op, block.layers, cost, opens=op is block.ops[0])
+            terms += _overheads(op, block.layers, cost, queries, opens=op is block.ops[0])
             if isinstance(op, Collective):
                 terms += collective_terms(op, block.layers, cost, placement, stage)
             for work in op.work():
+                if queries > 1 and work.per in CONTEXTS:
+                    work = replace(work, flops=work.flops * queries)
                 price = _host_copy if work.category == "host" else _kernel
                 terms += price(op, block.layers, work, cost, placement.plan)
     engine = cost.tuning.overheads
@@ -41,12 +47,12 @@ def stage_terms(graph: Graph, cost: CostModel, placement: Placement, stage: int)
     return [stall, *terms]
 
 
-def _overheads(op: Op, layers: Layers, cost: CostModel, *, opens: bool) -> list[Term]:
+def _overheads(op: Op, layers: Layers, cost: CostModel, queries: int, *, opens: bool) -> list[Term]:
     engine = cost.tuning.overheads
     if isinstance(op, Embed):
         category, delay, slope = "overhead", engine.step_ms * MS, 0.0
     elif isinstance(op, Sample):
-        category, delay, slope = "overhead", 0.0, engine.request_us * US
+        category, delay, slope = "overhead", 0.0, engine.request_us * US / queries
     elif isinstance(op, Route):
         category, delay, slope = "other", engine.routing_us * US, 0.0
     elif opens and layers != (OUTSIDE,):

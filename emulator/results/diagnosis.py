@@ -9,7 +9,9 @@ from reports.records import Metrics, StepTime
 from topologies.units import MS
 
 _WORK = {"matmul": "matrix products", "attention": "attention", "experts": "the experts"}
+_WORK |= {"draft": "the drafter"}
 _READS = {"matmul": "weights", "attention": "the KV cache", "experts": "expert weights"}
+_READS |= {"draft": "the drafter's weights and cache"}
 _LINKS = {"nvlink": "NVLink", "network": "the network between NVLink domains"}
 
 

@@ -1,5 +1,6 @@
 """The names under which terms and links are shown."""
 
+from emulator.cost.drafting import DraftTerm
 from emulator.cost.terms import KernelTerm, Term
 from runtime.graph.collectives import Collective
 from topologies.chip import Chip
@@ -7,6 +8,8 @@ from topologies.cluster import LinkKind
 
 
 def op_label(term: Term) -> str:
+    if isinstance(term, DraftTerm):
+        return f"draft ({term.category})" if term.link else "draft"
     if isinstance(term.op, Collective):
         return term.op.kind
     if isinstance(term, KernelTerm):

@@ -15,7 +15,15 @@ from emulator.serving.service import Pool, Service
 from emulator.setup import Setup
 from emulator.workloads.workload import Workload
 from parallelism.footprint import Footprint
-from reports.records import Failure, KvTier, Memory, PlanRecord, PoolPlan, SimulationResult
+from reports.records import (
+    Failure,
+    KvTier,
+    Memory,
+    PlanRecord,
+    PoolPlan,
+    SimulationResult,
+    SpeculationRecord,
+)
 
 Result = TypeVar("Result", bound=SimulationResult)
 
@@ -40,6 +48,11 @@ def build_result(
     stats = statistics(service, books, host, wall_seconds)
     inputs = asdict(options) | setup.resolved | workload.resolved
     failures = Counter(r.failure for r in service.requests if r.failure and r.measured)
+
+    if (expected := deployment.decode.speculation) and expected.acceptance is not None:
+        more["speculation"] = SpeculationRecord(
+            tokens_per_step=expected.tokens_per_step, acceptance_rate=expected.acceptance
+        )
 
     result = kind(
         inputs={

@@ -14,7 +14,7 @@ from emulator.results.labels import op_label
 from emulator.results.statistics import Books
 from reports.profile import Kernel, OpTime, StageTimeline, TypicalStep
 from runtime.graph.work import Measure
-from topologies.units import MS
+from topologies.units import MS, ceil_div
 
 MAX_MICRO_BATCHES = 8
 
@@ -44,7 +44,7 @@ def _step(kind: Literal["prefill", "decode"], book: Books, load: Load) -> Typica
             order += [blocks.setdefault(_ops(prices), len(blocks))] * len(list(alike))
         starts = [stay.start / MS for stay in stays if stay.stage == first.stage]
         stages.append(StageTimeline(order, starts))
-    decodes = load[Measure.DECODES]
+    decodes = ceil_div(int(load[Measure.DECODES]), replica.width)
     return TypicalStep(
         kind=kind,
         pool=book.pool,

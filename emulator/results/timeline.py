@@ -18,7 +18,7 @@ from runtime.graph.graph import OUTSIDE
 from runtime.graph.work import Measure
 from topologies.chip import Chip
 from topologies.cluster import LinkKind
-from topologies.units import MS
+from topologies.units import MS, ceil_div
 
 log = logging.getLogger("superchip")
 
@@ -81,7 +81,8 @@ class _StageTracks:
     def slices(self, stays: list[Visit]) -> Iterator[Slice]:
         for stay in stays:
             load = self._tape.steps[stay.step].load
-            counts = {"prompt_tokens": load[Measure.PREFILL], "decodes": load[Measure.DECODES]}
+            decodes = ceil_div(int(load[Measure.DECODES]), self._tape.replica.width)
+            counts = {"prompt_tokens": load[Measure.PREFILL], "decodes": decodes}
             kind = "prefill" if load[Measure.PREFILL] else "decode"
             details: dict[str, object] = {"step": stay.step, **counts}
             yield Slice(stay.start, stay.end, kind, "step", details, (self._steps,))

@@ -101,9 +101,9 @@ def _with_offload(
 
 
 def _price(goal: Goal, sizer: Sizer, cost: CostModel, sized: Sized) -> tuple[SteadyState, Times]:
-    roomy = Pool(sized.program, replace(sized.cache, blocks=10**15), micro_batches=1)
+    roomy = Pool(sized.program, replace(sized.cache, blocks=10**15), 1, sized.speculation)
     deployment = Deployment(cost, sizer.engine, roomy, None, "", goal.longest)
-    batches = np.geomspace(1, sizer.engine.max_num_seqs + 1, LOADS)
+    batches = np.geomspace(1, sizer.engine.most_decodes(roomy.width) + 1, LOADS)
     steps = sizer.engine.max_num_batched_tokens * np.geomspace(1 / sizer.graph.depth, 1, LOADS)
     state = SteadyState.of(
         deployment, batches * sized.program.plan.attention_dp, goal.isl, goal.osl, 0.0, steps
@@ -127,11 +127,13 @@ def _curve(
     found = estimate(regime, times)
 
     engine, cache = sizer.engine, room.cache
+    most = engine.most_decodes(state.deployment.decode.width)
     held = goal.isl + goal.osl / (2 if engine.preempts else 1)
-    seats = int(max(min(cache.blocks / cache.blocks_for(int(held)), engine.max_num_seqs), 1))
+    seats = int(max(min(cache.blocks / cache.blocks_for(int(held)), most), 1))
     batch = np.unique(np.geomspace(1, seats, LOADS).round())
     ttft, tpot, decode = (
-        np.interp(batch, regime.running, y) for y in (found.ttft, found.tpot, times.decode)
+        np.interp(batch, regime.running, y)
+        for y in (found.ttft, found.tpot, times.decode / regime.pace)
     )
 
     # In the tail, a request finds other prompts ahead of it. Requests of equal lengths that start

@@ -11,6 +11,7 @@ from emulator.search.goal import Goal
 from emulator.search.screening import Budget, Family
 from emulator.setup import MAX_REPLICA_GPUS, cost_model, engine_of
 from emulator.sizing import Sizer
+from emulator.speculation.choice import speculation_of
 from emulator.workers import Workers
 from parallelism.plan import Legality, Plan
 from runtime.models.catalog import Model
@@ -37,7 +38,8 @@ def screen(
     """`options` has one chip, and the plan options that are held fixed."""
     chip, name = load_chip(options.chip), str(options.chip)
     graph = model.graph(options.weights, options.kv)
-    sizer = Sizer(graph, chip, engine_of(options), offload_gb=options.cpu_offload_gb)
+    speculation = speculation_of(options, model)
+    sizer = Sizer(graph, chip, engine_of(options), True, options.cpu_offload_gb, speculation)
     fixed, fixed_prefill = (_fixed(options, prefix) for prefix in ("", "prefill_"))
 
     gpus = widest = options.gpus or chip.gpus

@@ -1,6 +1,7 @@
 """A search's offers and trials as records, each with why it won or lost."""
 
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 from emulator.search.goal import Goal
@@ -10,7 +11,14 @@ from emulator.search.trials import Trial
 from parallelism.plan import Plan
 from reports.records import PlanRecord, PoolPlan
 from reports.search import Candidate, Estimate
+from topologies.profiles import load_chip
 from topologies.units import MS
+
+
+@cache
+def chip_label(chip: str) -> str:
+    """As it was given, unless that was as JSON."""
+    return load_chip(chip).name if chip.startswith("{") else chip
 
 
 def layout(offer: Offer) -> str:
@@ -66,7 +74,7 @@ def answer(goal: Goal, best: Candidate, offer: Offer) -> str:
     load = f"{goal.rate:g} requests/s" if goal.rate else f"concurrency {best.concurrency:,}"
     offload = f" --cpu-offload-gb {offer.offload_gb:g}" if offer.offload_gb else ""
     text = (
-        f"{layout(offer)}{offload} on {offer.gpus:,} x {offer.chip} GPU at {load}: "
+        f"{layout(offer)}{offload} on {offer.gpus:,} x {chip_label(offer.chip)} GPU at {load}: "
         f"{best.tokens_per_s_per_gpu:,.0f} tokens/s per GPU, with a p{goal.percentile:g} TTFT of "
         f"{best.ttft_ms:,.0f} ms and TPOT of {best.tpot_ms:.1f} ms."
     )
@@ -81,7 +89,7 @@ def _point(goal: Goal, offer: Offer, best: Offer) -> dict[str, Any]:
 
     prefill = PoolPlan(**pool(offer.prefill)) if offer.prefill else None
     return {
-        "chip": offer.chip,
+        "chip": chip_label(offer.chip),
         "plan": PlanRecord(**(pool(offer.plan) | {"gpus": offer.gpus}), prefill=prefill),
         "concurrency": None if goal.rate else offer.concurrency,
         "cpu_offload_gb": offer.offload_gb,

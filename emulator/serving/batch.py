@@ -42,6 +42,8 @@ class MicroBatch:
         self.safe_until: float = inf
         self._lanes = lanes
         self._budget = replica.engine.max_num_batched_tokens // lanes
+        self._width = replica.width
+        self._most_seats = self._budget // self._width
         self._max_running = replica.engine.max_num_seqs
         self._packs, self._preempts = replica.engine.packs, replica.engine.preempts
         # Attention groups cannot all stop for one group's prompt.
@@ -71,11 +73,8 @@ class MicroBatch:
                 return prompts
         self.decoding = True
         self.step = step = self.step + 1
-        while self._knots and self._knots[0][0] <= step:
-            *_, request, cohort = heappop(self._knots)
-            cohort.near_base += self._window - request.origin
-            cohort.near_count -= 1
-            self._update_race(cohort)
+        if self._knots:
+            self._pass_knots()
         if step > self.safe_until:
             self._make_room()
         pacer, count = self._pacer, self.decodes
@@ -84,13 +83,14 @@ class MicroBatch:
             count = self._most_decodes = max(race.counts)
         context = pacer.base + pacer.count * step
         near = pacer.near_base + pacer.near_count * step
-        load: Load = (count, count, self.decodes, count, 0, context, near, 0, 0, 0, self.decodes)
+        rows, all_rows = count * self._width, self.decodes * self._width
+        load: Load = (rows, rows, all_rows, rows, 0, context, near, 0, 0, 0, all_rows)
         if self.ready and self._mixes:
             for cohort in tuple(self.ready):
                 load = self._add_prompts(cohort, load)
         return load if self.decodes or self.chunks else None
 
-    def steady(self) -> tuple[int, int, int]:
+    def steady(self) -> tuple[int, float, float]:
         """For a step with no prompts: for how many steps, this one included, the batch stays as it
         is; and by how much its context, and its context within the window, grow with each."""
         pacer, last = self._pacer, self._endings[0][0]
@@ -107,6 +107,7 @@ class MicroBatch:
         than the one before. Returns when the last ends."""
         replica, more = self.replica, steps - 1
         end = first_end + more * (second_gap + growth * (more - 1) / 2)
+        self.step += more
         if self.decoding:
             if self._measured and self._mixes:
                 replica.note_gaps(first_end - self._last_end, growth, steps, self._measured)
@@ -122,8 +123,8 @@ class MicroBatch:
             self._last_end = end
 
         while self._endings and self._endings[0][0] <= self.step:
-            *_, request, cohort = heappop(self._endings)
-            self._leave(cohort, request, self.step)
+            last_step, _, request, cohort = heappop(self._endings)
+            self._leave(cohort, request, last_step)
             self._finish(cohort, request, end)
         if self.chunks:
             for cohort, request, _, stop in self.chunks:
@@ -141,6 +142,14 @@ class MicroBatch:
         else:
             request.output = request.generated + 1
 
+    def _pass_knots(self) -> None:
+        while self._knots and self._knots[0][0] <= self.step:
+            *_, request, cohort = heappop(self._knots)
+            request.fills_window = True
+            cohort.near_base += self._window - request.origin
+            cohort.near_count -= 1
+            self._update_race(cohort)
+
     def _join_fetched(self) -> None:
         for cohort, request in self.fetched:
             request.computed = request.prompt
@@ -153,7 +162,8 @@ class MicroBatch:
         """Spend a group's token budget, and return the step's load with that."""
         cache, waiting, window = cohort.group.cache, cohort.group.waiting, self._window
         count = cohort.count if self.decoding else 0
-        budget = self._budget - count
+        rows = count * self._width
+        budget = self._budget - rows
         prefill = outputs = pairs = near_pairs = prefix = 0
         while prefill < budget:
             request = cohort.prefilling
@@ -185,7 +195,7 @@ class MicroBatch:
         context = count and cohort.base + count * self.step
         near = count and cohort.near_base + cohort.near_count * self.step
         sums: tuple[float, float, float, float, float] = (context, near, pairs, near_pairs, prefix)
-        tokens, most_outputs, most_prefill = count + prefill, count + outputs, prefill
+        tokens, most_outputs, most_prefill = rows + prefill, rows + outputs, prefill
         if self._race:  # Each measure is the largest group's, and the slowest attention counts.
             tokens, most_outputs = max(tokens, load[0]), max(most_outputs, load[1])
             most_prefill = max(prefill, load[4])
@@ -209,7 +219,7 @@ class MicroBatch:
         """The next waiting request that needs a prefill, if there is a seat and room for it."""
         group = cohort.group
         waiting, cache = group.waiting, group.cache
-        while waiting and group.running < self._max_running and cohort.seats < self._budget:
+        while waiting and group.running < self._max_running and cohort.seats < self._most_seats:
             # Micro-batches take even shares, so that there is something to overlap.
             if cohort.seats * self._lanes >= group.running + len(waiting):
                 break
@@ -261,7 +271,8 @@ class MicroBatch:
         last_step = request.prompt + request.output - 1 - origin
         heappush(self._endings, (last_step, request.id, request, cohort))
         if window := self._window:
-            if request.computed >= window:
+            request.fills_window = request.computed >= window
+            if request.fills_window:
                 cohort.near_base += window
             else:
                 cohort.near_base += origin
@@ -290,7 +301,7 @@ class MicroBatch:
             self._measured -= request.measured
             request.last_token = self._last_end
         if window := self._window:
-            if origin + self.step >= window:
+            if request.fills_window:
                 cohort.near_base -= window
             else:
                 cohort.near_base -= origin

@@ -18,6 +18,10 @@ class Engine:
     preempts: bool = True
     """If not, a request is admitted only when there is room for all that it will generate."""
 
+    def most_decodes(self, width: int) -> int:
+        """When each takes that many rows of a step."""
+        return max(min(self.max_num_seqs, self.max_num_batched_tokens // width), 1)
+
 
 LIMITS = ("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "block_size")
 """The fields that are options too."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from emulator.cost.pricing import PricedProgram
 from emulator.cost.roofline import Array
 from emulator.serving.fabric import Transfers
 from emulator.serving.group import Group
@@ -32,7 +33,7 @@ class Handoff:
     def __init__(self, transfers: Transfers) -> None:
         self._transfers, self.cost = transfers, transfers.cost
         self._routes: dict[tuple[Group, Group], Route] = {}
-        self._moves: dict[Move, list[float]] = {}
+        self._moves: list[tuple[Move, Size]] = []
 
     def start(
         self, source: Group, target: Group, tokens: int, done: Callable[[float], None]
@@ -46,9 +47,9 @@ class Handoff:
 
     def _find_route(self, source: Group, target: Group) -> Route:
         sender, receiver = source.replica, target.replica
-        self._moves = self._moves or cache_moves(sender.priced.program, receiver.priced.program)
+        self._moves = self._moves or _moves(sender.priced, receiver.priced)
         carried: defaultdict[tuple[Group, LinkKind], dict[int, Array]] = defaultdict(dict)
-        for move, size in self._moves.items():
+        for move, size in self._moves:
             from_gpu = sender.placement.group(move.from_stage, source.index)[move.from_rank]
             to_gpu = receiver.placement.group(move.to_stage, target.index)[move.to_rank]
             link = self.cost.cluster.route(from_gpu, to_gpu)
@@ -65,3 +66,10 @@ class Handoff:
         latency = max(map(self.cost.latency, totals))
         route = self._routes[source, target] = Route(ports, totals, latency, sender.window)
         return route
+
+
+def _moves(source: PricedProgram, target: PricedProgram) -> list[tuple[Move, Size]]:
+    moves = list(cache_moves(source.program, target.program).items())
+    if source.speculation and target.speculation:
+        moves += source.speculation.cache_moves(target.speculation).items()
+    return moves

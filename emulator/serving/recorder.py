@@ -86,7 +86,7 @@ class Tape:
             self.busy_until = tuple(stage_ends)
 
     def note_run(
-        self, first: Step, seconds: float, steps: int, growth: float, contexts: tuple[int, int]
+        self, first: Step, seconds: float, steps: int, growth: float, contexts: tuple[float, float]
     ) -> None:
         """Steps that each take `growth` longer than the last, and read `contexts` more tokens."""
 

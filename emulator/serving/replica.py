@@ -22,6 +22,7 @@ from emulator.serving.group import Cohort, Group
 from emulator.serving.recorder import Tape
 from emulator.serving.request import Request
 from emulator.serving.sample import LoadSample
+from emulator.serving.speculative import SpeculativeBatch
 from emulator.serving.swapping import Swapper
 from parallelism.placement import Placement
 
@@ -36,8 +37,8 @@ _pack_gaps = Struct("4d").pack
 class Values(Protocol):
     """What `run` adds to `simulate`."""
 
-    def execute(self, batch: MicroBatch) -> Routes | None:
-        """Compute the step that the batch has just formed."""
+    def execute(self, batch: MicroBatch, load: Load) -> tuple[Load, Routes | None]:
+        """Compute the step that the batch has just formed. Returns what it came to."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,15 @@ class Replica:
         self.finished, self.fetch = hooks.finished, hooks.fetch
         self.window = max(stage.window or 0 for stage in priced.program.stages)
         self.groups = [Group(self, index, cache) for index in range(placement.plan.attention_dp)]
-        self.batches = [MicroBatch(self, micro_batches) for _ in range(micro_batches)]
+        speculation = priced.speculation
+        self.width = speculation.width if speculation else 1
+        """Rows of a step for each decoding request."""
+        self.batches = [
+            SpeculativeBatch(self, micro_batches, speculation.tokens_per_step)
+            if speculation
+            else MicroBatch(self, micro_batches)
+            for _ in range(micro_batches)
+        ]
         for group in self.groups:
             group.cohorts += [batch.cohorts[group.index] for batch in self.batches]
             group.swapper = Swapper(group, hooks.transfers) if cache.tiers else None
@@ -129,7 +138,7 @@ class Replica:
         context_slope, near_slope = price.slopes[:2]
         count, lag, looked = 0, self._lag, False
         overlooked: deque[tuple[int, Request]] = deque()  # with the count at which each is seen
-        tape, until_sample, context_growth, near_growth = self.tape, 1, 0, 0
+        tape, until_sample, context_growth, near_growth = self.tape, 1, 0.0, 0.0
         extra: list[float] = []
         while True:
             now = self.now
@@ -153,9 +162,11 @@ class Replica:
                 self.now = max(now, until)
                 continue
 
-            seconds, steps, growth = price.seconds(load), 1, 0.0
+            seconds, steps, growth = 0.0, 1, 0.0
             if self._values:
-                seconds += sum(extra := self._execute(self._values, batch, load))
+                load, extra = self._execute(self._values, batch, load)
+                seconds = sum(extra)
+            seconds += price.seconds(load)
             if self._jumps and not batch.chunks:
                 steps, context_growth, near_growth = batch.steady()
                 growth = context_slope * context_growth + near_slope * near_growth
@@ -171,7 +182,6 @@ class Replica:
                 contexts = context_growth, near_growth
                 tape.note_run(Step(now, load, extra), seconds, steps, growth, contexts)
             if steps > 1:
-                batch.step += steps - 1
                 half = (steps - 1) / 2
                 context, near = load[5] + context_growth * half, load[6] + near_growth * half
                 load = (*load[:5], context, near, 0, 0, 0, load[10])
@@ -209,7 +219,7 @@ class Replica:
             while batch := next((b for b in idle if b.decodes or b.ready or b.fetched), None):
                 if load := batch.schedule():
                     if self._values:
-                        extra = self._execute(self._values, batch, load)
+                        load, extra = self._execute(self._values, batch, load)
                     self.ledger.note(load)
                     end, busy_from, worked = now, max(now, free_at[-1]), 0.0
                     for stage, price in enumerate(prices):
@@ -237,10 +247,11 @@ class Replica:
                 self.now = batch.complete(landing, 0.0, 0.0, 1)
                 idle.append(batch)
 
-    def _execute(self, values: Values, batch: MicroBatch, load: Load) -> list[float]:
-        """Returns what the real routing adds to each stage's expected time."""
-        routes = values.execute(batch)
-        return self.ledger.note_routes(load, routes) if routes else [0.0] * len(self.priced.terms)
+    def _execute(self, values: Values, batch: MicroBatch, load: Load) -> tuple[Load, list[float]]:
+        """Returns the real load, and what the real routing adds to each stage's expected time."""
+        load, routes = values.execute(batch, load)
+        stages = len(self.priced.terms)
+        return load, self.ledger.note_routes(load, routes) if routes else [0.0] * stages
 
     def _at(self, time: float) -> simpy.Timeout:
         return simpy.Timeout(self.env, max(time - self.env.now, 0))

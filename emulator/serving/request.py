@@ -15,6 +15,7 @@ class Request:
         "cached",
         "computed",
         "failure",
+        "fills_window",
         "finished",
         "first_token",
         "fixed_blocks",
@@ -36,6 +37,8 @@ class Request:
     """While it is not decoding: the tokens whose keys and values are cached, or scheduled to be."""
     origin: int
     """While it is decoding: those tokens, less its micro-batch's step count."""
+    fills_window: bool
+    """While it is decoding: whether its context has reached the model's window."""
     last_token: float
     """When its last token came, while it is out of the batch."""
     fixed_blocks: int

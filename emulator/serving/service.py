@@ -21,6 +21,7 @@ from emulator.serving.router import ROUTERS
 from emulator.workloads.workload import Workload
 from parallelism.placement import place
 from parallelism.sharding import Program
+from parallelism.speculation import Speculation
 from topologies.errors import SuperchipError
 
 
@@ -31,11 +32,17 @@ class Pool:
     program: Program
     cache: CacheShape
     micro_batches: int
+    speculation: Speculation | None = None
     first_gpu: int = 0
     prices: dict[tuple[int, ...], PricedProgram] = field(
         default_factory=dict, init=False, compare=False
     )
     """By how a replica falls across NVLink domains. They are kept for the next workload."""
+
+    @property
+    def width(self) -> int:
+        """Rows of a step for each decoding request."""
+        return self.speculation.width if self.speculation else 1
 
 
 @dataclass(frozen=True)
@@ -150,7 +157,7 @@ class Service:
         prices, replicas = pool.prices, []
         for placement in place(cost.cluster, pool.program.plan, pool.first_gpu):
             if (domains := placement.domains) not in prices:
-                prices[domains] = PricedProgram(pool.program, placement, cost)
+                prices[domains] = PricedProgram(pool.program, placement, cost, pool.speculation)
             shape = (engine, pool.cache, pool.micro_batches)
             replicas.append(
                 Replica(self._env, prices[domains], placement, *shape, hooks, self._coupled)

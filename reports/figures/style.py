@@ -33,9 +33,10 @@ _CATEGORIES = {
     "network": RED,
     "offload": PINK,
     "host": OCHRE,
+    "draft": SKY,
     "overhead": "#46505e",
 }
-_SPARE = (SKY, "#7a4b3a", "#b5bd38")
+_SPARE = ("#7a4b3a", "#b5bd38")
 _DPI = {"png": 240, "svg": 160}
 """In an SVG, of the parts that have too many shapes to stay vectors."""
 

@@ -9,25 +9,11 @@ from hypothesis import strategies as st
 import emulator
 from emulator.sampling import Sampler
 from runtime.providers.base import Outputs
-from runtime.providers.reference.provider import NumpyProvider
 from runtime.weights.seeded import SeededWeights
-from tests.support import DEEPSEEK, FIXTURES, LLAMA_70B, MLA, MOE, WINDOWED, tokens_of
+from tests.support import DEEPSEEK, FIXTURES, LLAMA_70B, MLA, MOE, RACK, WINDOWED, run, tokens_of
 from topologies.errors import SuperchipError
 
-RACK = {"chip": "gb200-nvl72"}
 LOAD = {"isl": 12, "osl": 9, "min_length_ratio": 0.3, "requests": 6}
-
-
-def run(model, **options):
-    return emulator.run(model, **{"provider": "numpy", "random_weights": True} | RACK | options)
-
-
-@pytest.fixture
-def kernels(monkeypatch):
-    """Those that the NumPy provider compiles."""
-    made, compile_ = [], NumpyProvider._compile
-    monkeypatch.setattr(NumpyProvider, "_compile", lambda *a: made.append(compile_(*a)) or made[-1])
-    return made
 
 
 def test_modes_change_the_time_and_never_the_tokens(tiny):
@@ -167,8 +153,8 @@ def test_sampling_is_seeded_and_ignores_the_plan():
 
 def test_samples_follow_the_softmax():
     logits = np.log(np.array([[0.5, 0.3, 0.2]], np.float32)) * 2
-    sampler, outputs = Sampler(2, 0), Outputs(np.zeros(1), np.zeros(0), logits)
-    drawn = np.bincount([sampler.choose(0, outputs, 0) for _ in range(4000)]) / 4000
+    sampler, outputs = Sampler([2], 0), Outputs(np.zeros(1), np.zeros(0), logits)
+    drawn = np.bincount([sampler.choose(0, outputs, 0, 0) for _ in range(4000)]) / 4000
     assert drawn == pytest.approx([0.5, 0.3, 0.2], abs=0.025)
 
 

@@ -55,6 +55,10 @@ DEPLOYMENTS = [
     ("openai/gpt-oss-20b", {"ep": 3, "prefill_ep": 2}),
     ("zai-org/GLM-5", {"tp": 4, "ep": 16}),
     ("Qwen/Qwen3-30B-A3B", {"ep": 4}),
+    (SMALL, {"tp": 2, "draft": "ngram", "draft_paths": 2, "acceptance_rate": 0.63}),
+    (SMALL, {"pp": 2, "prefill_tp": 1, "draft": SMALL, "acceptance_rate": 1}),
+    ("openai/gpt-oss-20b", {"ep": 4, "draft": "ngram", "draft_tokens": 5}),
+    ("zai-org/GLM-5", {"tp": 4, "ep": 16, "draft": "mtp"}),
 ]
 LIMITS = st.fixed_dictionaries(
     {"router": st.sampled_from(["round-robin", "least-loaded", "cache-aware"])},
@@ -74,7 +78,7 @@ LIMITS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=120)
+@settings(max_examples=150)
 @given(st.sampled_from(DEPLOYMENTS), LIMITS, st.integers(0, 10**6))
 def test_jumping_matches_stepping_and_nothing_is_lost(tmp_path_factory, deployment, limits, seed):
     trace = write_trace(tmp_path_factory.mktemp("trace") / "t.jsonl", conversations(seed))
@@ -101,7 +105,12 @@ def test_jumping_matches_stepping_and_nothing_is_lost(tmp_path_factory, deployme
     # The gaps between tokens add up to the requests' decoding time.
     gaps = Gaps(np.frombuffer(b"".join(r.gaps for r in jumped.decoders)).reshape(-1, 4))
     measured = [request for request in served if request.measured]
-    assert gaps.total == sum(request.output - 1 for request in measured)
+    tokens = sum(request.output - 1 for request in measured)
+    if speculation := jumped.deployment.decode.speculation:  # A gap is a step, as clients see it.
+        restarts = sum(1 + 2 * request.preemptions for request in measured)
+        assert abs(gaps.total - tokens / speculation.tokens_per_step) <= restarts
+    else:
+        assert gaps.total == tokens
     assert gaps.total * gaps.mean() == pytest.approx(
         sum(r.finished - r.first_token for r in measured)
     )
@@ -210,7 +219,7 @@ def test_a_cache_transfer_is_priced_and_shares_its_link():
         options |= {
             "compute_scale": 1e-6,
             "memory_scale": 1e-6,
-        }  # so that both prompts end together
+        }  # so both prompts end together
         return emulator.simulate(LLAMA_70B, requests=requests, **options, **cluster).stats
 
     one, two = (moved(n, chip="gh200", gpus=2).network_stats for n in (1, 2))

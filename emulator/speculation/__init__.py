@@ -1,0 +1,1 @@
+"""Speculative decoding: its options, and the values of its drafts and trees."""
