@@ -1,7 +1,7 @@
 """A command's flags, from its options class. Values are checked by the API, not here."""
 
-from collections.abc import Callable
-from dataclasses import Field, fields
+from collections.abc import Callable, Container
+from dataclasses import MISSING, Field, fields
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -15,12 +15,13 @@ Command = TypeVar("Command", bound=Callable[..., None])
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 
 
-def with_flags(kind: Any) -> Callable[[Command], Command]:
+def with_flags(kind: Any, without: Container[str] = ()) -> Callable[[Command], Command]:
     """The command gets `as_json` and the options by keyword; None for those not given."""
 
     def decorate(command: Command) -> Command:
         as_json = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=JsonFlag)
-        command.__signature__ = Signature([*map(_parameter, fields(kind)), as_json])  # type: ignore[attr-defined]
+        offered = (_parameter(field) for field in fields(kind) if field.name not in without)
+        command.__signature__ = Signature([*offered, as_json])  # type: ignore[attr-defined]
         command.__annotations__ = {}  # Typer would prefer them to the signature's.
         return command
 
@@ -30,8 +31,16 @@ def with_flags(kind: Any) -> Callable[[Command], Command]:
 def _parameter(field: "Field[Any]") -> Parameter:
     text = field.metadata["help"]
     if not field.kw_only:
-        argument = typer.Argument(help=text, metavar=field.name.upper(), show_default=False)
-        return Parameter(field.name, Parameter.KEYWORD_ONLY, annotation=Annotated[str, argument])
+        required, name = field.default is MISSING, field.name.upper()
+        argument = typer.Argument(
+            help=text, metavar=name if required else f"[{name}]", show_default=False
+        )
+        return Parameter(
+            field.name,
+            Parameter.KEYWORD_ONLY,
+            default=Parameter.empty if required else None,
+            annotation=Annotated[str, argument],
+        )
 
     kinds = leaves(field.type)
     choices = [leaf for leaf in kinds if isinstance(leaf, str)]

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from runtime.models.catalog import Model
+from runtime.models.config import ModelConfig
 
 LAYERS = 10
 FFN = 72
 """So that each GPU of a rack gets a column."""
 VOCABULARY = 256
 """A token for each byte."""
-WINDOW = 12
-CAPS = {"hidden": 64, "q_rank": 48, "kv_rank": 32, "nope_size": 16, "rope_size": 8}
-CAPS |= {"value_size": 24, "window": WINDOW}
 HEAD_SIZE = 16
+CAPS = {"hidden": 64, "window": 12, "query_scalar": HEAD_SIZE}
+CAPS |= {"q_rank": 24, "kv_rank": 16, "nope_size": 8, "rope_size": 4, "value_size": 8}
 
 
 def miniature(model: Model, stages: int = 1) -> Model:
@@ -24,23 +24,41 @@ def miniature(model: Model, stages: int = 1) -> Model:
     real = model.config
     every_kind = 1 + max(block.layers[0] for block in model.graph().body)
     layers = _shrunk(real.layers, max(LAYERS, every_kind, stages + 1))
-    head_size = min(real.head_size, HEAD_SIZE)
-    rotated = real.rotary_dim or real.head_size * real.partial_rotary_factor
-
     sizes = {name: min(size, CAPS[name]) for name in CAPS if (size := getattr(real, name))}
     for name in ("ffn", "expert_ffn", "shared_ffn"):
         sizes[name] = _shrunk(getattr(real, name), max(FFN, real.heads), real.heads)
     config = real.model_copy(
         update={
             **sizes,
+            **_heads(real),
             "vocabulary": _shrunk(real.vocabulary, max(VOCABULARY, real.heads), real.heads),
-            "given_head_size": head_size,
-            "rotary_dim": 2 * max(int(rotated * head_size / real.head_size) // 2, 1),
             "layers": layers,
             "layer_types": real.layer_types[:layers],
         }
     )
     return replace(model, name=f"{model.name} (miniature)", config=config, folder=None, hub_id=None)
+
+
+def _heads(real: ModelConfig) -> dict[str, object]:
+    """Narrow heads, of which RoPE turns about the same share."""
+    if real.head_size <= HEAD_SIZE:
+        return {"given_head_size": real.head_size}
+
+    def whole_pairs(share: float) -> float:
+        return max(round(share * HEAD_SIZE / 2), 1) * 2 / HEAD_SIZE
+
+    rotated = real.rotary_dim / real.head_size if real.rotary_dim else real.partial_rotary_factor
+    local, wide = real.traits.local_rotary_factor, real.traits.global_head_size
+    traits = {
+        "local_rotary_factor": local and whole_pairs(local),
+        "global_head_size": wide and HEAD_SIZE * (2 if wide > real.head_size else 1),
+    }
+    return {
+        "given_head_size": HEAD_SIZE,
+        "rotary_dim": None,
+        "partial_rotary_factor": whole_pairs(rotated),
+        "traits": real.traits.model_copy(update=traits),
+    }
 
 
 def _shrunk(size: int, least: int, period: int = 1) -> int:

@@ -1,0 +1,1 @@
+"""Proving a plan against the unsharded model, and a run against its record."""

@@ -1,0 +1,138 @@
+"""Proving plans against the unsharded NumPy run."""
+
+from contextlib import nullcontext
+
+import numpy as np
+
+from emulator.commands.common import inputs_of
+from emulator.commands.run import check_prompts
+from emulator.options import RunOptions
+from emulator.options_host import host_budgets
+from emulator.progress import reporter, silent
+from emulator.sampling import Sampler
+from emulator.setup import engine_of
+from emulator.sources import assets_of
+from emulator.subject import model_of
+from emulator.verification.comparison import compare
+from emulator.verification.options import VerifyOptions
+from emulator.verification.plans import plans_to_prove
+from emulator.verification.reference import generate
+from emulator.verification.rig import Sharding, Workbench
+from emulator.verification.script import Case, seeded_cases
+from reports.verification import Check, VerificationResult
+from runtime.graph.ops import Op
+from runtime.models.catalog import Model
+from runtime.models.miniature import miniature
+from runtime.providers.choice import open_provider
+from runtime.weights.assets import Assets
+from topologies.errors import SuperchipError
+from topologies.profiles import load_chip
+
+LONGEST_PROMPT = 24
+"""Past a miniature's window, and past a KV block."""
+OUTPUTS = 4
+MAX_TOKENS = 1_000_000
+MAX_LOGITS = 500_000_000
+
+
+def prove(options: VerifyOptions) -> VerificationResult:
+    texts = [options.prompt] if isinstance(options.prompt, str) else options.prompt or []
+    check_prompts(options, texts)
+    real = model_of(options)
+    provider = open_provider(options.provider, host_budgets(options))
+    provider.shutdown()
+    provider.check([op for op, _ in real.graph().ops(Op)])
+    limit = options.max_model_len or real.config.max_length
+    isl = options.isl or max(min(LONGEST_PROMPT, limit // 2), 1)
+    osl = options.osl or max(min(OUTPUTS, limit - isl), 1)
+    plans, unfit = plans_to_prove(options, real, isl + osl)
+
+    def requests(sharding: Sharding) -> int:
+        return max(2 * sharding.groups + 1, options.requests or 0)
+
+    # A deep pipeline needs a deeper miniature, which has a reference of its own.
+    by_depth: dict[int, list[Sharding]] = {}
+    for sharding in plans:
+        depth = miniature(real, sharding.stages).config.layers if options.miniature else 0
+        by_depth.setdefault(depth, []).append(sharding)
+
+    checks: dict[Sharding, Check] = {}
+    progress = reporter.get()
+    for shardings in by_depth.values():
+        model, assets = executed(options, real, shardings[0].stages)
+        vocabulary, count = model.config.vocabulary, max(map(requests, shardings))
+        _check_size(count + len(texts), isl, osl, vocabulary)
+        prompts = [assets.tokenizer.encode(text, chat=options.chat) for text in texts]
+        _check_prompts(prompts, vocabulary)
+        _check_length(max([isl, *map(len, prompts)]), osl, limit)
+        cases = [Case(prompt + [0] * (osl - 1), len(prompt)) for prompt in prompts]
+        cases += seeded_cases(count, isl, osl, vocabulary, options.seed)
+
+        bench = workbench(options, model, assets, options.provider or provider.name)
+        with silent() if plans.keys() - shardings[:1] else nullcontext():
+            expected = generate(
+                bench, cases, Sampler(temperatures(options, len(cases)), options.seed)
+            )
+            for sharding in shardings:
+                progress("Proving plans", len(checks), len(plans))
+                own = cases[: len(prompts) + requests(sharding)]
+                checks[sharding] = compare(
+                    bench, sharding, plans[sharding], own, expected, options.tolerance
+                )
+    return VerificationResult(
+        inputs=inputs_of(options),
+        model=real.name,
+        chip=load_chip(options.chip).name,
+        provider=provider.name,
+        adapter=provider.adapter,
+        basis=basis(options, "the unsharded NumPy run, over prefill and decode", options.tolerance),
+        checks=[checks[sharding] for sharding in plans],
+        plans_that_do_not_fit=unfit,
+    )
+
+
+def executed(options: RunOptions, real: Model, stages: int) -> tuple[Model, Assets]:
+    model, assets = assets_of(options, real)
+    return miniature(model, stages) if options.miniature else model, assets
+
+
+def workbench(options: RunOptions, model: Model, assets: Assets, provider: str) -> Workbench:
+    graph, page_size = model.graph(options.weights, options.kv), engine_of(options).block_size
+    return Workbench(graph, assets.weights(), page_size, provider, host_budgets(options))
+
+
+def temperatures(options: RunOptions, requests: int) -> list[float]:
+    """Those that were given, in turn."""
+    return [float(each) for each in np.resize(options.temperature, requests)]
+
+
+def basis(options: RunOptions, judge: str, tolerance: float) -> str:
+    compared = f"Logits and tokens against {judge}, within {tolerance:g} of the largest logit."
+    if options.miniature:
+        return (
+            f"{compared} Values and times are those of a miniature with seeded weights, not the "
+            "real model's; the fit was checked on the real shape."
+        )
+    return f"{compared} The weights are seeded." if options.random_weights else compared
+
+
+def _check_size(requests: int, isl: int, osl: int, vocabulary: int) -> None:
+    if requests * (isl + osl) > MAX_TOKENS or requests * osl * vocabulary > MAX_LOGITS:
+        raise SuperchipError(
+            f"{requests:,} requests of {isl:,} tokens in and {osl:,} out are past verify's limits "
+            f"of {MAX_TOKENS:,} tokens and {MAX_LOGITS:,} logits. Lower --requests, --isl or --osl."
+        )
+
+
+def _check_prompts(prompts: list[list[int]], vocabulary: int) -> None:
+    if not all(prompts):
+        raise SuperchipError("A --prompt has no tokens. Give some text.")
+    if any(max(prompt) >= vocabulary for prompt in prompts):
+        raise SuperchipError(f"The tokenizer gives ids beyond the vocabulary of {vocabulary:,}.")
+
+
+def _check_length(isl: int, osl: int, limit: int) -> None:
+    if isl + osl > limit:
+        raise SuperchipError(
+            f"{isl:,} tokens in and {osl:,} out are longer than --max-model-len, {limit:,}."
+        )
