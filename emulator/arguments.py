@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
+from emulator.emulation import emulation_options
 from emulator.options import ALIASES, flag
 from topologies.documents import read_document, validating
+from topologies.doppler.merge import find_overrides
 from topologies.errors import SuperchipError, did_you_mean
 
 Options = TypeVar("Options")
@@ -20,10 +22,20 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 def parse(kind: type[Options], given: dict[str, Any]) -> Options:
     given = _named(kind, given, "")
     if config := given.get("config"):
-        given = _named(kind, read_document(Path(config)), f" in {config}") | given
+        given = _configured(kind, Path(config), given) | given
     with validating("Bad option", flag):
         options: Options = _adapter(kind).validate_python(given)
     return options
+
+
+def _configured(kind: Any, path: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    """The options in a file of ours, or those that a Doppler emulation config stands for."""
+    document = read_document(path)
+    if (emulation := find_overrides(document)) is not None:
+        return emulation_options(emulation, path, [field.name for field in fields(kind)], flags)
+    if "runtime" in document:
+        raise SuperchipError(f"{path} has no runtime.emulation. To patch a graph, use --patch.")
+    return _named(kind, document, f" in {path}")
 
 
 def _named(kind: Any, given: dict[str, Any], where: str) -> dict[str, Any]:

@@ -23,15 +23,56 @@ def read_text(path: Path) -> str:
 
 def read_document(path: Path) -> dict[str, Any]:
     """The table in a `.json` file, or in a TOML file of any other name."""
-    is_json = path.suffix.lower() == ".json"
+    return parse_document(read_text(path), path, is_json=path.suffix.lower() == ".json")
+
+
+def parse_document(text: str, origin: object, *, is_json: bool = False) -> dict[str, Any]:
+    """JSON whatever the name, if it starts as no TOML can."""
+    is_json |= text.lstrip().startswith("{")
     try:
-        document = (json.loads if is_json else tomllib.loads)(read_text(path))
+        document = (json.loads if is_json else tomllib.loads)(text)
     except (ValueError, RecursionError) as error:
         kind = "JSON" if is_json else "TOML"
-        raise SuperchipError(f"{path} is not valid {kind}: {error}.") from error
+        raise SuperchipError(f"{origin} is not valid {kind}: {error}.") from error
     if not isinstance(document, dict):
-        raise SuperchipError(f"{path} must hold an object of named fields.")
+        raise SuperchipError(f"{origin} must hold an object of named fields.")
     return document
+
+
+def merged(base: dict[str, Any], over: dict[str, Any], *, resets: bool = False) -> dict[str, Any]:
+    """`over` laid on `base`, deeply. Null counts as absent, or if it `resets`, drops the field."""
+    result = dict(base)
+    for key, value in over.items():
+        if isinstance(value, dict):
+            below = result.get(key)
+            result[key] = merged(below if isinstance(below, dict) else {}, value, resets=resets)
+        elif value is not None:
+            result[key] = value
+        elif resets:
+            result.pop(key, None)
+    return result
+
+
+def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every field that is not null, at any depth, by its dotted name."""
+    flat = {}
+    for key, value in table.items():
+        if value is not None:
+            flat[prefix + key] = value
+        if isinstance(value, dict):
+            flat |= dotted(value, f"{prefix}{key}.")
+    return flat
+
+
+@contextmanager
+def naming(subject: object) -> Iterator[None]:
+    """Put the name of a file in front of errors about its contents."""
+    try:
+        yield
+    except SuperchipError as error:
+        raise SuperchipError(f"{subject}: {error}") from error
+    except RecursionError as error:
+        raise SuperchipError(f"{subject} is nested too deeply.") from error
 
 
 @contextmanager

@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from topologies.chip import Chip
-from topologies.documents import read_document, validating
+from topologies.documents import naming, parse_document, read_document, validating
+from topologies.doppler.config import Emulation, read_emulation
+from topologies.doppler.hardware import chip_changes
+from topologies.doppler.merge import find_overrides
 from topologies.errors import SuperchipError, did_you_mean
 
 FOLDER = Path(__file__).parent / "chips"
@@ -16,11 +19,37 @@ def profile_names() -> list[str]:
 
 
 def load_chip(name: str | Path | dict[str, Any]) -> Chip:
-    """A profile by name, a chip file by path, or what such a file would hold."""
+    """A profile by name, a chip file by path, or what such a file would hold, maybe as JSON."""
+    if isinstance(name, str) and name.lstrip().startswith("{"):
+        name = parse_document(name, "--chip")
     path = Path("chip") if isinstance(name, dict) else _locate(str(name), Path())
     fields, sources = _resolve(path, (), name if isinstance(name, dict) else None)
     with validating(path):
         return Chip.model_validate({**fields, "sources": sources})
+
+
+def emulated_chip(config: Emulation, path: Path) -> str | dict[str, Any]:
+    """What `load_chip` takes for a Doppler config: our profile, or changes that extend it."""
+    name = config.target_chip
+    with naming(path):
+        changes = chip_changes(config, load_chip(name))
+    if not changes:
+        return name
+    return {
+        "extends": name,
+        "name": f"{name} (changed)",
+        "description": f"From {path.name}",
+    } | changes
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """A chip file, or the hardware in a Doppler emulation config."""
+    document = read_document(path)
+    ours = "runtime" not in document and not document.keys().isdisjoint(("extends", "gpu"))
+    if ours or (overrides := find_overrides(document)) is None:
+        return document
+    chip = emulated_chip(read_emulation(overrides, path), path)
+    return chip if isinstance(chip, dict) else {"extends": chip, "name": chip}
 
 
 def _locate(name: str, base: Path) -> Path:
@@ -44,7 +73,7 @@ def _resolve(
     document = {
         "name": path.stem,
         "description": f"From {path.name}",
-        **(given or read_document(path)),
+        **(_read(path) if given is None else given),
     }
     fields: dict[str, Any] = {}
     sources: dict[str, str] = {}

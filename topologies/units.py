@@ -2,9 +2,11 @@
 
 import re
 from fractions import Fraction
+from math import isnan
 
 GB = 10**9
 MIB = 2**20
+GIB = 2**30
 TERA = 1e12
 MS = 1e-3
 US = 1e-6
@@ -12,7 +14,9 @@ US = 1e-6
 
 def format_bytes(size: float) -> str:
     """A size in decimal units with one decimal, ties rounding up: 1250 is `1.3 KB`."""
-    whole = int(size)
+    if isnan(size):
+        return "NaN"
+    whole = max(int(size), 0)
     for unit, name in ((10**12, "TB"), (10**9, "GB"), (10**6, "MB"), (10**3, "KB")):
         if whole >= unit:
             tenths = (whole * 10 + unit // 2) // unit
