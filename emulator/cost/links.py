@@ -4,8 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from emulator.cost.model import CostModel
 from emulator.cost.roofline import Array, Numbers, Parts
@@ -102,8 +105,9 @@ class AllToAllTerm(RoutedTerm):
 
     def __post_init__(self) -> None:
         ranks = self.op.experts.shards
-        one_token = np.tile(hit_chances(self.op.experts, self.op.top_k), (ranks, 1)) / ranks
-        self._ports, self.traffic = self._exchange(one_token)
+        one_token = np.tile(hit_chances(self.op.experts, self.op.top_k), (1, ranks, 1)) / ranks
+        ports, self.traffic = self._exchange(one_token, np.arange(ranks))
+        self._ports = {link: float(sizes[0]) for link, sizes in ports.items()}
         self.category = self.link = max(
             self._ports, key=lambda k: self._ports[k] * self.lines[k][-1][1]
         )
@@ -115,24 +119,34 @@ class AllToAllTerm(RoutedTerm):
         return Parts(latency, np.zeros_like(units), np.where(units > 0, seconds - latency, 0))
 
     def routed(self, routes: Routes) -> tuple[float, Traffic | None]:
-        experts = self.op.experts
-        starts, stops = np.array([(span.start, span.stop) for span in experts.spans]).T
-        senders = np.eye(experts.shards)[:, routes.senders]
-        seconds, total = 0.0, np.zeros((experts.shards, experts.shards))
-        for chosen in routes.experts.swapaxes(0, 1)[..., None]:
-            rows = senders @ ((chosen >= starts) & (chosen < stops)).any(axis=1)
-            seconds += float(self._seconds(self._exchange(rows)[0]))
-            total += rows
-        return seconds, self._exchange(total)[1]
+        tokens, layers, _ = routes.experts.shape
+        ranks = self.op.experts.shards
+        reached = np.zeros((layers, tokens, ranks), bool)
+        receivers = self._holders[routes.experts.swapaxes(0, 1)].reshape(layers, tokens, -1)
+        np.put_along_axis(reached, receivers, True, axis=2)
+        ports, traffic = self._exchange(reached, routes.senders)
+        return float(self._seconds(ports).sum()), traffic
 
-    def _exchange(self, rows: Array) -> tuple[dict[LinkKind, float], Traffic]:
-        """The bytes through each kind of link's busiest port, for rows [sender, receiver]."""
-        ports, wire = {}, {}
+    def _exchange(
+        self, rows: NDArray[Any], senders: NDArray[np.integer[Any]]
+    ) -> tuple[dict[LinkKind, Array], Traffic]:
+        """Each layer's bytes through the busiest port of each kind of link, and the traffic of
+        them all. `rows` is [layer, token, receiver]."""
+        ports, wire, payload = {}, {}, self.op.row_payload
+        by_sender = np.eye(rows.shape[2])[senders]
         for link, joined in self.routes.items():
-            carried = rows * joined * self.op.row_payload
-            ports[link] = max(carried.sum(axis=0).max(), carried.sum(axis=1).max())
-            wire[link] = carried.sum()
-        return ports, Traffic(Measure.STAGE_TOKENS, rows.sum() * self.op.row_payload, wire)
+            carried = rows * joined[senders]
+            received, sent = carried.sum(axis=1), carried.sum(axis=2) @ by_sender
+            ports[link] = np.maximum(received, sent).max(axis=1) * payload
+            wire[link] = float(received.sum()) * payload
+        return ports, Traffic(Measure.STAGE_TOKENS, float(rows.sum()) * payload, wire)
+
+    @cached_property
+    def _holders(self) -> NDArray[np.intp]:
+        """[expert, rank that holds a part of it]"""
+        spans = self.op.experts.spans
+        experts = range(self.op.experts.count)
+        return np.array([[r for r, span in enumerate(spans) if e in span] for e in experts])
 
     def _seconds(self, ports: Mapping[LinkKind, Numbers]) -> Array:
         by_link = [
