@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from emulator.emulation import emulation_options
-from emulator.options import ALIASES, flag
+from emulator.options import ALIASES, DeploymentOptions, flag
+from emulator.subject import session_options
+from runtime.execution.files import runtime_parts
 from topologies.documents import read_document, validating
 from topologies.doppler.merge import find_overrides
 from topologies.errors import SuperchipError, did_you_mean
@@ -23,7 +25,14 @@ def parse(kind: type[Options], given: dict[str, Any]) -> Options:
     given = _named(kind, given, "")
     if config := given.get("config"):
         given = _configured(kind, Path(config), given) | given
-    with validating("Bad option", flag):
+    options = _validated(kind, given, "Bad option")
+    if isinstance(options, DeploymentOptions) and (implied := session_options(options)):
+        options = _validated(kind, implied | given, "Bad option from the graph's session")
+    return options
+
+
+def _validated(kind: type[Options], given: dict[str, Any], subject: str) -> Options:
+    with validating(subject, flag):
         options: Options = _adapter(kind).validate_python(given)
     return options
 
@@ -32,7 +41,11 @@ def _configured(kind: Any, path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     """The options in a file of ours, or those that a Doppler emulation config stands for."""
     document = read_document(path)
     if (emulation := find_overrides(document)) is not None:
-        return emulation_options(emulation, path, [field.name for field in fields(kind)], flags)
+        known = [field.name for field in fields(kind)]
+        options = emulation_options(emulation, path, known, flags)
+        if any(runtime_parts(document)):  # A runtime profile can patch the graph too.
+            options |= _named(kind, {"patch": path}, f" for runtime.inference in {path}")
+        return options
     if "runtime" in document:
         raise SuperchipError(f"{path} has no runtime.emulation. To patch a graph, use --patch.")
     return _named(kind, document, f" in {path}")

@@ -71,7 +71,7 @@ def weigh(
 
 
 def weight_bytes(stage: Graph, rank: int) -> int:
-    return round(sum(w.elements(rank) * w.dtype.bytes * layers for w, layers in stage.weights()))
+    return round(sum(w.bytes_on(rank) * layers for w, layers in stage.weights()))
 
 
 def cache_bytes(stages: tuple[Graph, ...]) -> list[CacheBytes]:

@@ -23,4 +23,4 @@ def _offload(stage: Graph, size: float) -> Graph:
         held = sum(w.bytes * layers for w, layers in stage.weights() if w.role is role)
         shares[role] = min(size / held, 1.0) if held else 0.0
         size = max(size - held, 0)
-    return rewrite(stage, Weight, lambda w: replace(w, offloaded=shares.get(w.role, 0.0)))
+    return rewrite(stage, Weight, lambda w: replace(w, offloaded=shares.get(w.role, w.offloaded)))

@@ -22,6 +22,9 @@ class ModelSummary(Record):
     layers: int
     parameters: int
     active_parameters: int
+    matrix_parameters: int
+    """In the layers' matrices: no norms, biases, convolutions, embeddings or head."""
+    matrix_bytes: int
     weights: str
     weights_bytes: int
     kv: str
@@ -97,6 +100,10 @@ def show_models(record: ModelList, *, detailed: bool) -> None:
             ("Family", f"{m.family}, {m.layers} layers, up to {m.max_model_len:,} tokens"),
             ("Parameters", f"{m.parameters:,}, of which a token uses {m.active_parameters:,}"),
             ("Weights", f"{format_bytes(m.weights_bytes)} in {m.weights}"),
+            (
+                "In layers",
+                f"matrices of {m.matrix_parameters:,} parameters, {m.matrix_bytes:,} bytes",
+            ),
             ("KV cache", f"{m.kv_bytes_per_token:,} bytes a token in {m.kv}"),
             ("Legal tp", ", ".join(map(str, m.tp_sizes))),
             ("Smallest", fitting if m.smallest_plan else f"no plan fits {record.chip}"),

@@ -36,8 +36,8 @@ class Gpu(Part):
 
     def flops(self, math: Math) -> float:
         """The dense peak. A format that the GPU lacks is widened and computes in bf16."""
-        peak = {"bf16": self.bf16_tflops, "fp8": self.fp8_tflops, "fp4": self.fp4_tflops}[math]
-        return (peak or self.bf16_tflops) * TERA
+        peaks = {"tf32": self.bf16_tflops / 2, "fp8": self.fp8_tflops, "fp4": self.fp4_tflops}
+        return (peaks.get(math) or self.bf16_tflops) * TERA
 
 
 class Host(Part):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Math = Literal["bf16", "fp8", "fp4"]
+Math = Literal["tf32", "bf16", "fp8", "fp4"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +15,8 @@ class DType:
     """The tensor-core format that multiplies it, on a GPU that has that format."""
     scaling: str = ""
     """Tells apart formats of one name that need different kernels."""
+    block: int = 1
+    """A matrix's rows are padded to a multiple of this."""
 
     @property
     def bytes(self) -> float:
@@ -33,6 +35,7 @@ FP8 = DType("fp8", 8, "fp8")
 FP8_BLOCK = DType("fp8", 8 + 32 / 128**2, "fp8", "_block")
 NVFP4 = DType("nvfp4", 4 + 8 / 16, "fp4")
 MXFP4 = DType("mxfp4", 4 + 8 / 32, "fp4")
+Q4K = DType("int4", 144 * 8 / 256, block=256)
 
 FORMATS = {
     "bf16": BF16,

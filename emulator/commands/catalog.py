@@ -7,6 +7,8 @@ from emulator.sizing import Sizer
 from parallelism.footprint import cache_bytes, weight_bytes
 from parallelism.plan import Legality
 from reports.catalog import ChipList, ModelList, ModelSummary
+from runtime.graph.graph import Block, Graph
+from runtime.graph.tensors import Role
 from runtime.models.catalog import built_in_shapes, find_model
 from topologies.chip import Chip
 from topologies.profiles import load_chip, profile_names
@@ -34,6 +36,8 @@ def _summary(names: list[str], chip: Chip) -> ModelSummary:
     model = find_model(names[0])
     graph = model.graph()
     smallest = Sizer(graph, chip, ENGINES["vllm"]).smallest(REQUEST_TOKENS)
+    weights = Graph(Block(()), graph.body, Block(())).weights()
+    matrices = [(w, layers) for w, layers in weights if w.role not in (Role.GAIN, Role.BIAS)]
     return ModelSummary(
         name=model.name,
         also=names[1:],
@@ -41,6 +45,8 @@ def _summary(names: list[str], chip: Chip) -> ModelSummary:
         layers=graph.depth,
         parameters=graph.parameters(),
         active_parameters=graph.parameters(active=True),
+        matrix_parameters=sum(w.elements(0) * layers for w, layers in matrices),
+        matrix_bytes=round(sum(w.bytes * layers for w, layers in matrices)),
         weights=model.quantisation.experts.name,
         weights_bytes=weight_bytes(graph, 0),
         kv=model.quantisation.kv.name,

@@ -1,7 +1,7 @@
 """The op base class, and the ops that treat each token on its own."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from math import pi, sqrt
 
@@ -11,12 +11,26 @@ from topologies.dtypes import I32
 
 
 @dataclass(frozen=True)
+class UserKernel:
+    """WGSL with which wgpu computes one output of an op. The op keeps its meaning and its cost."""
+
+    file: str
+    source: str = field(repr=False)
+    entry: str
+    overrides: tuple[tuple[str, float], ...] = ()
+    output: int = 0
+    phase: str | None = None
+    """`decode` for chunks of one token, `prefill` for longer ones, or None for both."""
+
+
+@dataclass(frozen=True)
 class Op:
     """A node of the graph. What it states about itself holds for the rank with most to do."""
 
     name: str
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+    kernels: tuple[UserKernel, ...] = field(default=(), kw_only=True)
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
@@ -27,7 +41,7 @@ class Op:
                 for part in item:
                     yield from find(part)
 
-        return tuple(find(tuple(getattr(self, field.name) for field in fields(self))))
+        return tuple(find(tuple(getattr(self, own.name) for own in fields(self))))
 
     @property
     def offloaded_bytes(self) -> float:
@@ -58,15 +72,19 @@ class Embed(Op):
 
     table: Weight
     scale: float = 1.0
+    prefill_waits: int = 0
+    """How often the host waits for the GPU during a prompt. Each wait exposes a launch."""
 
     @property
     def partial(self) -> bool:
         return self.table.shards > 1
 
     def work(self) -> tuple[Work, ...]:
+        waits = Work("other", Measure.PREFILL, launches=self.prefill_waits)
         return (
             Work("host", self.rows, bytes=I32.bytes),
             Work("other", self.rows, bytes=2 * self.row_bytes),
+            *([waits] if self.prefill_waits else []),
         )
 
 

@@ -6,6 +6,7 @@ from math import prod
 
 from runtime.graph.work import Measure
 from topologies.dtypes import BF16, DType
+from topologies.units import round_up
 
 
 class Split(Enum):
@@ -113,7 +114,13 @@ class Weight:
     @property
     def bytes(self) -> float:
         """On the rank that holds most."""
-        return prod(axis.width for axis in self.axes) * self.dtype.bytes
+        return self._stored_bytes([axis.width for axis in self.axes])
+
+    def bytes_on(self, rank: int) -> float:
+        return self._stored_bytes([axis.size(rank) for axis in self.axes])
+
+    def _stored_bytes(self, sizes: list[int]) -> float:
+        return prod(sizes[:-1]) * round_up(sizes[-1], self.dtype.block) * self.dtype.bytes
 
     @property
     def shards(self) -> int:

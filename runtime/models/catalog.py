@@ -1,17 +1,23 @@
-"""Finding a model: a built-in shape, a folder, a `config.json` or a Hugging Face id."""
+"""Finding a model: a built-in shape, a folder, a `config.json`, a manifest or a Hub id."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from runtime.execution.edits import Edits, edited
+from runtime.execution.files import GraphFile
+from runtime.execution.selection import Selection, select
 from runtime.graph.graph import Graph
 from runtime.models.config import ModelConfig
 from runtime.models.families import FAMILIES
+from runtime.models.manifest import is_manifest, read_manifest
 from runtime.models.quantisation import Quantisation, quantise, read_quantisation
 from runtime.weights import hub
 from topologies.documents import read_document, validating
 from topologies.errors import SuperchipError, did_you_mean
+
+Place = str | Path | None
 
 
 @dataclass(frozen=True)
@@ -23,25 +29,67 @@ class Model:
     """Where its files lie; None for a built-in shape."""
     hub_id: str | None = None
     """If that folder is the Hub's cache, where more can be fetched."""
+    selection: Selection = field(default_factory=Selection)
+    """What its execution graph decides."""
+    missing: tuple[str, ...] = ()
+    """The features of its manifest that cannot be executed."""
 
     def precision(self, weights: str | None = None, kv: str | None = None) -> Quantisation:
         return self.quantisation.overridden(weights, kv, moe=self.config.experts > 0)
 
     def graph(self, weights: str | None = None, kv: str | None = None) -> Graph:
-        return _graph(self.config, self.precision(weights, kv))
+        return _graph(self.config, self.precision(weights, kv), self.selection.edits)
 
 
 @lru_cache(maxsize=64)
-def _graph(config: ModelConfig, precision: Quantisation) -> Graph:
-    return quantise(FAMILIES[config.family].build(config), precision)
+def _graph(config: ModelConfig, precision: Quantisation, edits: Edits) -> Graph:
+    return quantise(edited(FAMILIES[config.family].build(config), config, edits), precision)
 
 
-def find_model(name: str | Path, *, files: bool = False) -> Model:
-    """With `files`, a Hub id is looked up there even if its shape is built in."""
-    name = str(name)
+def find_model(
+    name: str | Path, *, files: bool = False, graph: Place = None, patch: Place = None
+) -> Model:
+    """With `files`, a Hub id is looked up there even if its shape is built in. An execution
+    `graph` takes the place of the model's own, and a `patch` changes whichever is in use."""
+    if manifest := manifest_of(name):
+        return _from_manifest(manifest, graph, patch)
+    model = _find(str(name), files)
+    return _selected(model, None, graph, patch) if graph or patch else model
+
+
+def manifest_of(name: str | Path) -> GraphFile | None:
+    """The Doppler manifest that MODEL names, if it does."""
+    path = _model_file(str(name))
+    if path and is_manifest(document := read_document(path)):
+        return GraphFile(str(name), document, path.parent)
+    return None
+
+
+def _model_file(name: str) -> Path | None:
     path = Path(name).expanduser()
-    if path.exists():
-        return _read(name, path / "config.json" if path.is_dir() else path)
+    if not path.is_dir():
+        return path if path.exists() else None
+    config, manifest = path / "config.json", path / "manifest.json"
+    return manifest if manifest.is_file() and not config.exists() else config
+
+
+def _from_manifest(file: GraphFile, graph: Place, patch: Place) -> Model:
+    config, quantisation, timed_only, ignored = read_manifest(file.name, file.document)
+    model = Model(file.name, config, quantisation, file.folder, missing=timed_only + ignored)
+    model = _selected(model, file.check(), graph, patch)
+    notes = (f"Not emulated in {file.name}: {', '.join(ignored)}.",) if ignored else ()
+    return replace(model, selection=replace(model.selection, notes=notes + model.selection.notes))
+
+
+def _selected(model: Model, own: GraphFile | None, graph: Place, patch: Place) -> Model:
+    selection = select(model.name, model.graph(), model.config, own, graph, patch)
+    quantisation = replace(model.quantisation, **selection.session.formats)
+    return replace(model, selection=selection, quantisation=quantisation)
+
+
+def _find(name: str, files: bool) -> Model:
+    if path := _model_file(name):
+        return _read(name, path)
     shapes = {known.lower(): shape for known, shape in built_in_shapes().items()}
     if not files and name.lower() in shapes:
         return _parse(name, shapes[name.lower()], None)

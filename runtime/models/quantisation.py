@@ -4,12 +4,12 @@ import fnmatch
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from runtime.graph.attention import Attention
 from runtime.graph.graph import Block, Graph, rewrite
-from runtime.graph.tensors import Role, Weight
+from runtime.graph.tensors import Role, Split, Value, Weight
 from topologies import dtypes
 from topologies.dtypes import BF16, FP8, DType
 from topologies.errors import SuperchipError
@@ -17,13 +17,23 @@ from topologies.errors import SuperchipError
 
 @dataclass(frozen=True)
 class Quantisation:
-    """The layers' matrices are quantised; embeddings, routers, norms and biases never are."""
+    """The layers' matrices are quantised; routers, norms and biases never are."""
 
     matrices: DType = BF16
     experts: DType = BF16
     kv: DType = BF16
     excluded: tuple[str, ...] = ()
     """Modules that stay in bf16: a name, a glob, or `re:` and a regular expression."""
+    embeddings: DType = BF16
+    head: DType = BF16
+    """Unless it is tied to the embeddings."""
+    layer_table: DType = BF16
+    """Of per-layer inputs."""
+    layer_table_on_host: bool = False
+    activations: DType = BF16
+    logits: DType = BF16
+    wide_math: bool = False
+    """What would be multiplied in 16 bits is multiplied in 32, at half the rate."""
 
     def overridden(self, weights: str | None, kv: str | None, *, moe: bool) -> "Quantisation":
         """With the user's formats, applied as in published MoE checkpoints: fp8 has block scales,
@@ -81,7 +91,31 @@ def quantise(graph: Graph, rule: Quantisation) -> Graph:
         for layer in block.layers:
             alike.setdefault(tuple(rule.dtype(w, layer) for w in weights), []).append(layer)
         body += [_retyped(Block(block.ops, tuple(layers)), rule) for layers in alike.values()]
-    return replace(graph, body=tuple(body))
+    first, last = (
+        rewrite(block, Weight, partial(_table, rule)) for block in (graph.first, graph.last)
+    )
+    return _widened(Graph(first, tuple(body), last), rule)
+
+
+def _table(rule: Quantisation, weight: Weight) -> Weight:
+    if weight.role is not Role.EMBEDDING:
+        return weight
+    if "per_layer" in weight.name:
+        return replace(weight, dtype=rule.layer_table, offloaded=float(rule.layer_table_on_host))
+    return replace(weight, dtype=rule.head if "lm_head" in weight.name else rule.embeddings)
+
+
+def _widened(graph: Graph, rule: Quantisation) -> Graph:
+    def stored(value: Value) -> Value:
+        dtype = rule.logits if value.axis.split is Split.VOCABULARY else rule.activations
+        return replace(value, dtype=dtype) if value.dtype == BF16 else value
+
+    def multiplied(dtype: DType) -> DType:
+        return replace(dtype, math="tf32") if dtype.math == "bf16" else dtype
+
+    if (rule.activations, rule.logits) != (BF16, BF16):
+        graph = rewrite(graph, Value, stored)
+    return rewrite(graph, DType, multiplied) if rule.wide_math else graph
 
 
 def _retyped(block: Block, rule: Quantisation) -> Block:

@@ -22,7 +22,7 @@ class Fused:
 
 
 def fuse(nodes: Sequence[Node], apart: Callable[[Node], bool]) -> list[Fused]:
-    """Nodes for which `apart` holds keep a kernel of their own."""
+    """Nodes for which `apart` holds, and those with a user's kernel, keep a kernel of their own."""
     layers = groupby(nodes, lambda node: (node.stage, node.layer))
     return [fused for _, layer in layers for fused in _fuse_layer(list(layer), apart)]
 
@@ -45,7 +45,7 @@ def _fuse_layer(nodes: list[Node], apart: Callable[[Node], bool]) -> list[Fused]
 
     for node in nodes:
         op, fused = node.op, Fused(node)
-        if not apart(node):
+        if not (op.kernels or apart(node)):
             if type(op) is Linear and (norm := maker(op.inputs[0], Norm)):
                 if _spans_row(norm.node.op):
                     absorb(fused, norm)

@@ -7,7 +7,7 @@ from runtime.graph import collectives, ops
 from runtime.graph.attention import Attention, Rope
 from runtime.graph.experts import Experts, Route
 from runtime.providers.webgpu.fusion import Fused
-from runtime.providers.webgpu.lowering import attention, experts, matmul, rowwise
+from runtime.providers.webgpu.lowering import attention, custom, experts, matmul, rowwise
 from runtime.providers.webgpu.recorder import Recorder, Resources, Shape
 
 LOWERINGS: dict[type[ops.Op], Callable[..., Any]] = {
@@ -44,4 +44,8 @@ def lower_one(recorder: Recorder, fused: Fused) -> None:
     recorder.node = fused.node
     neighbours = {"before": fused.before, "after": fused.after}
     given = {side: neighbour for side, neighbour in neighbours.items() if neighbour}
-    LOWERINGS[type(fused.node.op)](recorder, fused.node.op, **given)
+    op = fused.node.op
+    if custom.needs_ours(op):
+        LOWERINGS[type(op)](recorder, op, **given)
+    if op.kernels:
+        custom.user_kernels(recorder, op)
