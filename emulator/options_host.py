@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from emulator.options import RunOptions, flag
+from emulator.options_providers import OnnxOptions
 from runtime.store.budgets import Budgets
 from topologies.errors import SuperchipError
 from topologies.units import parse_size
 
 
-def host_budgets(options: RunOptions) -> Budgets:
-    if options.provider == "numpy" and options.vram_budget is not None:
+def host_budgets(options: RunOptions | OnnxOptions) -> Budgets:
+    if (options.provider or "").lower() == "numpy" and options.vram_budget is not None:
         raise SuperchipError(
             "--vram-budget contradicts --provider numpy, which uses no device. Use --ram-budget."
         )

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from parallelism.sharding import Program
-from runtime.providers.base import Kernel, Node, Progress, Provider, Subgraph
+from runtime.providers.base import Kernel, Node, Progress, Subgraph
+from runtime.providers.contract import Provider
 from runtime.weights.source import WeightSource
 
 

@@ -1,9 +1,9 @@
-"""The provider contract: say what you can run, compile it, and account for your memory."""
+"""What a provider is given of a model, and the kernel that it makes of it."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,16 @@ from numpy.typing import NDArray
 from runtime.graph.attention import Attention
 from runtime.graph.ops import Op
 from runtime.graph.tensors import Weight
-from runtime.store.allocation import Allocation, Tier
+from runtime.providers.accounting import Allocator as Allocator
+from runtime.providers.accounting import Compiled
 from runtime.store.store import Store
-from runtime.weights.source import WeightSource
 from topologies.errors import SuperchipError
-from topologies.units import format_bytes
 
 Floats = NDArray[np.float32]
 Ranked = list[Floats]
 """An array for each rank."""
 Progress = Callable[[int, int], None]
 """Called with the amount done and the total."""
-
-log = logging.getLogger("superchip")
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,34 +78,25 @@ class Outputs:
     logits: Floats | None = None
 
 
-class Allocator:
-    """A kernel's part of the store."""
+class UnsupportedError(SuperchipError):
+    """What a provider turns out to be unable to do, though NumPy may."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.live: list[Allocation] = []
-
-    def add(self, allocation: Allocation) -> Allocation:
-        self.live.append(self.store.add(allocation))
-        return allocation
-
-    def free_all(self) -> None:
-        while self.live:
-            self.store.free(self.live.pop())
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason[0].upper()}{reason[1:]}. Use --provider numpy.")
+        self.reason = reason
 
 
-class Kernel(ABC):
-    """A compiled subgraph with its weights and its KV cache."""
+class Kernel(Compiled, ABC):
+    """A model's compiled subgraph, with its weights and its KV cache."""
 
     def __init__(self, subgraph: Subgraph, store: Store) -> None:
+        super().__init__(store)
         self.subgraph = subgraph
-        self.allocator = Allocator(store)
         self.collective_seconds = 0.0
         """Host time spent issuing or computing collectives."""
         self.copy_seconds = 0.0
         """Host time spent handing over tokens."""
 
-    @abstractmethod
     def execute(
         self, chunks: Sequence[Chunk], *, logits: bool = False, watch: Watch | None = None
     ) -> Outputs:
@@ -116,6 +104,13 @@ class Kernel(ABC):
 
         `watch` sees every node in running order, and needs a provider that was opened unfused.
         """
+        started = perf_counter()
+        outputs = self._execute(chunks, logits, watch)
+        self._tally(perf_counter() - started)
+        return outputs
+
+    @abstractmethod
+    def _execute(self, chunks: Sequence[Chunk], logits: bool, watch: Watch | None) -> Outputs: ...
 
     @abstractmethod
     def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
@@ -129,47 +124,3 @@ class Kernel(ABC):
     @abstractmethod
     def write_cache(self, layer: int, pages: Sequence[int], entries: Floats) -> None:
         """The inverse of `read_cache`."""
-
-
-class Provider(ABC):
-    name: str
-    adapter: str
-    supported_ops: frozenset[type[Op]]
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-
-    def can_handle(self, ops: Iterable[Op]) -> list[bool]:
-        return [type(op) in self.supported_ops for op in ops]
-
-    def check(self, ops: Sequence[Op]) -> None:
-        handled = self.can_handle(ops)
-        missing = sorted({type(op).__name__ for op, ok in zip(ops, handled, strict=True) if not ok})
-        if missing:
-            raise SuperchipError(
-                f"This model cannot be executed: the {self.name} provider has no kernel for "
-                f"{' or '.join(missing)}. `superchip simulate` can still time it."
-            )
-
-    def compile(
-        self, subgraph: Subgraph, weights: WeightSource, progress: Progress = lambda *_: None
-    ) -> Kernel:
-        self.check([node.op for node in subgraph.nodes])
-        return self._compile(subgraph, weights, progress)
-
-    @abstractmethod
-    def _compile(self, subgraph: Subgraph, weights: WeightSource, progress: Progress) -> Kernel: ...
-
-    def shutdown(self) -> None:
-        self.store.close()
-
-    def _warn_if_slow(self) -> None:
-        """Before a long load, unless the user chose the limits."""
-        store = self.store
-        beyond = store.total_bytes - store.limits[Tier.VRAM] - store.limits[Tier.RAM]
-        if beyond > 0 and store.budgets.vram is store.budgets.ram is None:
-            log.warning(
-                "%s of the model do not fit this machine's memory, and will be read again for "
-                "every token. `superchip simulate` times a model of any size at once.",
-                format_bytes(beyond),
-            )

@@ -38,7 +38,7 @@ class Cycle:
 
     @property
     def smallest_bytes(self) -> int:
-        return _size(self._scratch) + max(map(_size, self._steps))
+        return _size(self._scratch) + max(map(_size, self._steps), default=0)
 
     def try_to_settle(self, progress: Callable[[int, int], None] = lambda *_: None) -> bool:
         """Bring in what stays, and as much of the rest into RAM as fits. Stops and returns False

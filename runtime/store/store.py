@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -32,6 +33,9 @@ class DeviceMemory(Protocol):
 
     def copy(self, source: Any, target: Any, size: int) -> None: ...
 
+    def wait(self) -> None:
+        """Until they have all taken effect."""
+
 
 class Store:
     """Evicts what is only passing through, and then what was used least recently."""
@@ -47,9 +51,11 @@ class Store:
         self.peaks = dict.fromkeys(Tier, 0)
         self.live: dict[Allocation, None] = {}
         self.evictions = self.evicted_bytes = 0
+        self.arrivals = self.arrived_bytes = self.departures = 0
+        """Of allocations, in the fastest tier."""
         self.epoch = 0
         """Changes when anything is resized or leaves the fastest tier."""
-        self._device: Any = device
+        self.device: Any = device
         self._spill = SpillFolder(budgets.spill_dir)
         self._by_age: dict[Tier, dict[Allocation, None]] = {tier: {} for tier in Tier}
 
@@ -61,6 +67,19 @@ class Store:
     @property
     def total_bytes(self) -> int:
         return sum(allocation.size for allocation in self.live)
+
+    def set_limit(self, size: int) -> None:
+        """A new budget for the fastest tier. What is there stays."""
+        used, tier = self.used[self.fastest], self.fastest
+        if size < used:
+            raise SuperchipError(
+                f"A limit of {format_bytes(size)} is below the {format_bytes(used)} in use. "
+                "Free some memory first."
+            )
+        self.budgets = replace(self.budgets, **{tier.name.lower(): size})  # type: ignore[arg-type]
+        spare = self.budgets.limits(shared=bool(self.device and self.device.shares_ram))[tier]
+        self.limits[tier] = min(size, used + spare)
+        self.epoch += 1
 
     def has_room(self, tier: Tier, size: int) -> bool:
         return self.used[tier] + size <= self.limits[tier]
@@ -76,8 +95,12 @@ class Store:
         return allocation
 
     def free(self, allocation: Allocation) -> None:
-        self._drop(allocation, *Tier)
+        self.forget(allocation)
         del self.live[allocation]
+
+    def forget(self, allocation: Allocation) -> None:
+        """It takes no memory again, as when it was added."""
+        self._drop(allocation, *Tier)
 
     def close(self) -> None:
         try:
@@ -109,7 +132,7 @@ class Store:
             raise ValueError("Clean bytes cannot be written.")
         self._use(allocation, offset, data.size)
         if allocation.storage is not None:
-            self._device.upload(allocation.storage, offset, data)
+            self.device.upload(allocation.storage, offset, data)
             return
         whole = self._contents(allocation, 0, allocation.size)
         whole[offset : offset + data.size] = data
@@ -127,7 +150,7 @@ class Store:
             if allocation.storage is not None and self.has_room(Tier.VRAM, size):
                 larger = self._create(size, allocation.texture)
             if larger is not None:
-                self._device.copy(allocation.storage, larger, old)
+                self.device.copy(allocation.storage, larger, old)
             else:
                 data = np.pad(self._contents(allocation, 0, old), (0, size - old))
         self._drop(allocation, *Tier)
@@ -171,7 +194,7 @@ class Store:
         elif allocation.load:
             whole = allocation.load()
         elif allocation.storage is not None:
-            return np.asarray(self._device.download(allocation.storage, offset, size))
+            return np.asarray(self.device.download(allocation.storage, offset, size))
         elif allocation.spilled:
             whole = self._spill.read(allocation, allocation.size)
         else:
@@ -191,7 +214,7 @@ class Store:
         self._enter(allocation, Tier.VRAM)
         if data is None:
             return
-        self._device.upload(storage, 0, data)
+        self.device.upload(storage, 0, data)
         if not (allocation.load and allocation.passing):
             self._drop(allocation, Tier.RAM, Tier.DISK)
         elif allocation.host is None and self.has_room(Tier.RAM, size):
@@ -212,7 +235,7 @@ class Store:
         return None
 
     def _create(self, size: int, texture: bool) -> Any:
-        storage = self._device.create(size, texture)
+        storage = self.device.create(size, texture)
         if storage is None:
             self.limits[Tier.VRAM] = int(FULL_DEVICE_SHARE * (self.used[Tier.VRAM] + size))
         else:
@@ -270,19 +293,23 @@ class Store:
         self._by_age[tier][allocation] = None
         self.used[tier] += allocation.size
         self.peaks[tier] = max(self.peaks[tier], self.used[tier])
+        if tier is self.fastest:
+            self.arrivals += 1
+            self.arrived_bytes += allocation.size
 
     def _drop(self, allocation: Allocation, *tiers: Tier) -> None:
         for tier in (tier for tier in tiers if allocation in self._by_age[tier]):
             del self._by_age[tier][allocation]
             self.used[tier] -= allocation.size
             self.epoch += tier is self.fastest
+            self.departures += tier is self.fastest
             if tier is Tier.DISK:
                 self._spill.delete(allocation)
                 allocation.spilled = False
             elif tier is Tier.RAM:
                 allocation.host = None
             elif allocation.storage is not None:
-                self._device.destroy(allocation.storage)
+                self.device.destroy(allocation.storage)
                 allocation.storage = None
 
     def _too_small(self, tier: Tier, size: int) -> SuperchipError:

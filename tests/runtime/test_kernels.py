@@ -19,7 +19,6 @@ from runtime.providers.webgpu.provider import WgpuProvider
 from runtime.store.budgets import Budgets
 from runtime.weights.seeded import SeededWeights
 from tests.support import MLA, MOE, WINDOWED, compiled, logits, same, tiny_graph, unsharded_logits
-from topologies.errors import SuperchipError
 
 SHAPES = {"qwen3": {"model_type": "qwen3"}, "latent": MLA, "windowed": WINDOWED}
 
@@ -70,7 +69,7 @@ def watched(program, provider):
 @pytest.mark.usefixtures("device")
 @pytest.mark.parametrize(
     ("fields", "plan", "budget"),
-    [(MLA, Plan(tp=2, ep=2), None), (MOE, Plan(tp=4, ep=2, pp=2), 400_000)],
+    [(MLA, Plan(tp=2, attention_dp=2, ep=2), None), (MOE, Plan(tp=4, ep=2, pp=2), 400_000)],
 )
 def test_both_providers_show_a_watcher_the_same_arrays(fields, plan, budget):
     program = shard(tiny_graph(**fields), plan)
@@ -174,10 +173,13 @@ def test_more_workgroups_than_a_dimension_holds(device):
     assert same(actual, unsharded_logits(graph, lengths=[1, 1]))
 
 
-def test_what_cannot_be_cut_is_refused_with_the_limit(device):
+def test_what_cannot_be_cut_goes_to_numpy_and_is_reported(device):
     provider = WgpuProvider(device, replace(device.target, binding_bytes=4096))
-    with pytest.raises(SuperchipError, match=r"stops at 4\.1 KB"):
-        logits(shard(tiny_graph(vocab_size=2000), Plan()), provider)
+    graph = tiny_graph(vocab_size=2000)
+    assert same(logits(shard(graph, Plan()), provider), unsharded_logits(graph))
+    (notice,) = provider.statistics().fallbacks
+    assert "stops at 4.1 KB" in notice
+    assert not provider.store.live
 
 
 class Amplified(SeededWeights):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from math import prod
 from time import perf_counter
 
@@ -9,9 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.graph import collectives, ops
+from runtime.graph.arrays.base import ArrayOp
+from runtime.graph.arrays.graph import OPS, ArrayGraph
 from runtime.graph.attention import Attention, Rope
 from runtime.graph.experts import Experts, Route
 from runtime.graph.tensors import Weight
+from runtime.providers.arrays import ArrayKernel
 from runtime.providers.base import (
     Chunk,
     Floats,
@@ -19,16 +23,17 @@ from runtime.providers.base import (
     Node,
     Outputs,
     Progress,
-    Provider,
     Ranked,
     Subgraph,
     Watch,
 )
+from runtime.providers.contract import Provider
 from runtime.providers.reference import compute
+from runtime.providers.reference.array_ops import MatMul, Values, evaluate
+from runtime.providers.reference.arrays import NumpyArrayKernel, Workers
 from runtime.providers.reference.exchange import Exchange, all_gather, all_reduce
 from runtime.providers.reference.weights import HostWeight
 from runtime.store.allocation import Allocation, Tier
-from runtime.store.budgets import NO_BUDGETS, Budgets
 from runtime.store.cycle import Cycle
 from runtime.store.store import Store
 from runtime.weights.source import WeightSource
@@ -42,13 +47,32 @@ class NumpyProvider(Provider):
         | {ops.Select, ops.Sample, Rope, Attention, Route, Experts}
         | {collectives.AllReduce, collectives.AllGather, collectives.Dispatch, collectives.Combine}
         | {collectives.Send, collectives.Receive}
+        | set(OPS.values())
     )
 
-    def __init__(self, budgets: Budgets = NO_BUDGETS) -> None:
-        super().__init__(Store(budgets))
+    def matmul(self, a: Values, b: Values) -> Values:
+        """As NumPy's. It serves MatMul, Gemm, Conv and a model's dense layers."""
+        return np.asarray(a @ b)
+
+    def compute(self, op: ArrayOp, inputs: Sequence[Values]) -> list[Values]:
+        return evaluate(op, inputs, self.matmul)
+
+    def _compile_subgraph(self, graph: ArrayGraph) -> ArrayKernel:
+        return NumpyArrayKernel(graph, self.store, self.compute, self._workers)
+
+    def initialize(self) -> None:
+        self._workers.resize(self.settings.threads if self.settings.workers else 1)
+
+    def shutdown(self) -> None:
+        self._workers.resize(1)
+        super().shutdown()
+
+    @cached_property
+    def _workers(self) -> Workers:
+        return Workers()
 
     def _compile(self, subgraph: Subgraph, weights: WeightSource, progress: Progress) -> Kernel:
-        kernel = NumpyKernel(subgraph, self.store, weights)
+        kernel = NumpyKernel(subgraph, self.store, weights, self.matmul)
         self.store.require(kernel.cycle.smallest_bytes)
         self._warn_if_slow()
         kernel.cycle.try_to_settle(progress)
@@ -56,8 +80,11 @@ class NumpyProvider(Provider):
 
 
 class NumpyKernel(Kernel):
-    def __init__(self, subgraph: Subgraph, store: Store, source: WeightSource) -> None:
+    def __init__(
+        self, subgraph: Subgraph, store: Store, source: WeightSource, matmul: MatMul
+    ) -> None:
         super().__init__(subgraph, store)
+        self._matmul = matmul
         self.handed: Counter[str] = Counter()
         """For each kind of collective, the elements handed to it times their emulated size."""
         self._weights: dict[tuple[Weight, int], HostWeight] = {}
@@ -80,9 +107,7 @@ class NumpyKernel(Kernel):
             steps.append(operands)
         self.cycle = Cycle(store, steps)
 
-    def execute(
-        self, chunks: Sequence[Chunk], *, logits: bool = False, watch: Watch | None = None
-    ) -> Outputs:
+    def _execute(self, chunks: Sequence[Chunk], logits: bool, watch: Watch | None) -> Outputs:
         tp, nodes = self.subgraph.tp, self.subgraph.nodes
         groups = [[c for c in chunks if c.group == g] for g in range(self.subgraph.groups)]
         values: dict[str, Ranked] = {}
@@ -151,7 +176,7 @@ class NumpyKernel(Kernel):
             case ops.HeadLinear():
                 return [compute.head_linear(op, x[0], w[0])]
             case ops.Linear():
-                products = [x[0] @ matrix.T for matrix in w[: len(op.matrices)]]
+                products = [self._matmul(x[0], matrix.T) for matrix in w[: len(op.matrices)]]
                 if op.biases and op.inputs[0].axis.span(rank).start == 0:
                     products = [y + b for y, b in zip(products, w[len(products) :], strict=True)]
                 return [y * np.float32(op.scale) for y in products]

@@ -6,14 +6,13 @@ from typing import Any
 
 from runtime.graph.collectives import Collective
 from runtime.graph.work import Measure
-from runtime.providers.base import Node
+from runtime.providers.base import Node, UnsupportedError
 from runtime.providers.webgpu.device import Target
 from runtime.providers.webgpu.layout import Scratch, Tensor
 from runtime.providers.webgpu.memory import TEXTURE_ROW_BYTES
 from runtime.providers.webgpu.shaders import Shader
 from runtime.providers.webgpu.step import RecordLayout
 from runtime.store.allocation import Allocation
-from topologies.errors import SuperchipError
 from topologies.units import ceil_div, round_up
 
 Bound = Tensor | Scratch | Allocation
@@ -36,10 +35,11 @@ class Dispatch:
 
 
 class Dispatcher:
-    def __init__(self, target: Target, record: RecordLayout, node: Node) -> None:
+    node: Node
+    """The one being lowered."""
+
+    def __init__(self, target: Target, record: RecordLayout) -> None:
         self.target, self.cpu, self._record = target, target.cpu, record
-        self.node = node
-        """The one being lowered."""
         self.dispatches: list[Dispatch] = []
         self.words: dict[Scratch, int] = {}
         self.largest_bytes = 0
@@ -53,9 +53,9 @@ class Dispatcher:
         self.largest_bytes = max(self.largest_bytes, 4 * self.words[scratch])
         return scratch
 
-    def mirror(self, source: Bound, words: int) -> Scratch:
+    def mirror(self, source: Bound, words: int, name: str = "mirror") -> Scratch:
         """A texture with the buffer's first words, for the next dispatch to read."""
-        mirror = self.scratch("mirror", words, 1, texture=True)
+        mirror = self.scratch(name, words, 1, texture=True)
         buffer = source.scratch if isinstance(source, Tensor) else source
         self.dispatch(
             "mirror", ceil_div(words, 4 * 256), {"source": buffer}, {"mirror": mirror}, threads=256
@@ -76,9 +76,9 @@ class Dispatcher:
         that one thread loops."""
         cap = self.target.loop_cap
         if cap and iterations >= cap:
-            raise SuperchipError(
-                f"{self.node.op.name} would loop {iterations:,} times, and this CPU adapter stops "
-                f"at {cap:,}. Use a GPU or --provider numpy."
+            raise UnsupportedError(
+                f"{self.node.op.name!r} would loop {iterations:,} times, and this CPU adapter "
+                f"stops at {cap:,}"
             )
         if not workgroups:
             return

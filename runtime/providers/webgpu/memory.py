@@ -81,6 +81,9 @@ class WgpuMemory:
         encoder.copy_buffer_to_buffer(source, 0, target, 0, size)
         self._gpu.queue.submit([encoder.finish()])
 
+    def wait(self) -> None:
+        self._mapper.wait()
+
     def _next_staging(self, size: int) -> Any:
         """They grow with what is sent, as wgpu clears each new one and tiny models are common."""
         staging = self._staging.popleft() if len(self._staging) == STAGING_BUFFERS else None

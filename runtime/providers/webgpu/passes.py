@@ -1,6 +1,6 @@
 """Submitting a recorded pass: as one command buffer if its operands all fit, else in pieces."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from runtime.providers.base import Kernel
 from runtime.providers.webgpu.device import Device
-from runtime.providers.webgpu.dispatches import STEP
+from runtime.providers.webgpu.dispatches import STEP, Dispatch
 from runtime.providers.webgpu.layout import Scratch
 from runtime.providers.webgpu.native import Command
 from runtime.providers.webgpu.recorder import RESULTS, Recorder
@@ -17,35 +17,66 @@ from runtime.store.allocation import Allocation
 from runtime.store.cycle import Cycle
 
 
+class Bindings:
+    """Dispatches with their pipelines and bind groups, which follow the storage as it moves."""
+
+    def __init__(
+        self, device: Device, dispatches: list[Dispatch], operands: list[list[Allocation]]
+    ) -> None:
+        self._device, self._dispatches, self._operands = device, dispatches, operands
+        self._bound: dict[int, tuple[list[Any], Command]] = {}
+
+    def compile(self) -> None:
+        for dispatch in self._dispatches:
+            self._device.pipeline(dispatch.shader)
+
+    def commands(self, steps: Sequence[int]) -> list[Command]:
+        for index in steps:
+            storages = [allocation.storage for allocation in self._operands[index]]
+            if index not in self._bound or self._bound[index][0] != storages:
+                dispatch = self._dispatches[index]
+                command = self._device.command(
+                    dispatch.shader, storages, dispatch.workgroups, timed=dispatch.collective
+                )
+                self._bound[index] = storages, command
+        return [self._bound[index][1] for index in steps]
+
+
 class BoundPass:
     """A pass whose dispatches have their pipelines and buffers."""
 
     def __init__(
-        self, kernel: Kernel, device: Device, recorded: Recorder, scratch: dict[Scratch, Allocation]
+        self,
+        kernel: Kernel,
+        device: Device,
+        recorded: Recorder,
+        scratch: dict[Scratch, Allocation],
+        *,
+        ahead: bool,
     ) -> None:
         self._kernel, self._device, self._dispatches = kernel, device, recorded.dispatches
         self._step, self._results = scratch[STEP], scratch[RESULTS]
-        self._operands = [
+        operands = [
             [scratch[b] if isinstance(b, Scratch) else b for b in dispatch.buffers]
             for dispatch in recorded.dispatches
         ]
         # The last step, after the dispatches, copies the results out.
-        self.cycle = Cycle(kernel.allocator.store, [*self._operands, [self._results]])
+        self.cycle = Cycle(kernel.allocator.store, [*operands, [self._results]])
         self._readback = device.readback_buffer(4 * recorded.words[RESULTS])
-        self._bound: dict[int, tuple[list[Any], Command]] = {}
+        self._bindings = Bindings(device, recorded.dispatches, operands)
+        self._ahead = ahead
         self._commands: list[Command] = []
         self._encoded: Any = None
         """The whole of the next pass, encoded ahead."""
 
     def prepare(self) -> None:
         """Compile, and get a resident pass ready to submit."""
-        if self.cycle.resident:
-            self._commands = self._bind(range(len(self._dispatches)))
+        if self.cycle.resident and self._ahead:
+            self._commands = self._bindings.commands(range(len(self._dispatches)))
             self._encoded = self._encode(self._commands, last=True)
         else:
             self._encoded = None
-            for dispatch in self._dispatches:
-                self._device.pipeline(dispatch.shader)
+            self._bindings.compile()
 
     def run(
         self, words: NDArray[np.uint32], follower: Iterator[None] | None = None
@@ -70,7 +101,7 @@ class BoundPass:
         if steps.start == 0:
             self._hand_over(words)
         last = len(self._dispatches) in steps
-        commands = self._bind(steps[:-1] if last else steps)
+        commands = self._bindings.commands(steps[:-1] if last else steps)
         self._device.queue.submit([self._encode(commands, last=last)])
 
     def _submit_singly(
@@ -84,17 +115,6 @@ class BoundPass:
         started = perf_counter()
         self._device.queue.write_buffer(self._step.storage, 0, words)
         self._kernel.copy_seconds += perf_counter() - started
-
-    def _bind(self, steps: range) -> list[Command]:
-        for index in steps:
-            storages = [allocation.storage for allocation in self._operands[index]]
-            if index not in self._bound or self._bound[index][0] != storages:
-                dispatch = self._dispatches[index]
-                command = self._device.command(
-                    dispatch.shader, storages, dispatch.workgroups, timed=dispatch.collective
-                )
-                self._bound[index] = storages, command
-        return [self._bound[index][1] for index in steps]
 
     def _encode(self, commands: list[Command], *, last: bool) -> Any:
         encoder, seconds = self._device.encode(commands)

@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.graph.arrays.base import ArrayOp
+from runtime.graph.arrays.graph import ArrayGraph
 from runtime.graph.attention import Rope
 from runtime.graph.experts import Route
+from runtime.graph.ops import Op
+from runtime.providers.arrays import ArrayKernel
 from runtime.providers.base import (
     Chunk,
     Floats,
@@ -14,10 +18,13 @@ from runtime.providers.base import (
     Node,
     Outputs,
     Progress,
-    Provider,
     Subgraph,
+    UnsupportedError,
     Watch,
 )
+from runtime.providers.contract import Provider
+from runtime.providers.webgpu.arrays.kernel import WgpuArrayKernel
+from runtime.providers.webgpu.arrays.lowering import ARRAY_LOWERINGS, DEVICE_ELEMENTS, lower_arrays
 from runtime.providers.webgpu.cache import DeviceCache
 from runtime.providers.webgpu.device import Device, Target, open_device
 from runtime.providers.webgpu.fusion import fuse
@@ -26,12 +33,12 @@ from runtime.providers.webgpu.lowering import LOWERINGS, lower
 from runtime.providers.webgpu.moves import RowMover
 from runtime.providers.webgpu.passes import BoundPass
 from runtime.providers.webgpu.recorder import Recorder, Resources, Shape
+from runtime.providers.webgpu.shaders import templates_digest
 from runtime.providers.webgpu.step import Part, StepWriter, passes
 from runtime.providers.webgpu.watching import Watcher
 from runtime.providers.webgpu.weights import DeviceWeights
 from runtime.store.allocation import Allocation
 from runtime.store.budgets import NO_BUDGETS, Budgets
-from runtime.store.store import Store
 from runtime.weights.source import WeightSource
 from topologies.errors import SuperchipError
 from topologies.units import MIB, format_bytes
@@ -46,7 +53,8 @@ Words = NDArray[np.uint32]
 
 class WgpuProvider(Provider):
     name = "wgpu"
-    supported_ops = frozenset(LOWERINGS)
+    supported_ops = frozenset({*LOWERINGS, *ARRAY_LOWERINGS})
+    data_types = DEVICE_ELEMENTS
 
     def __init__(
         self,
@@ -58,10 +66,29 @@ class WgpuProvider(Provider):
         """`target` overrides the device's kernel family and limits; `unfused` picks the nodes
         that keep a kernel of their own."""
         self.device = device or open_device()
-        super().__init__(Store(budgets, self.device.memory()))
+        super().__init__(budgets, self.device.memory())
         self.target = target or self.device.target
         self.unfused = unfused
         self.adapter = self.device.name
+        self.performance_profile = "cpu" if self.device.target.cpu else "gpu"
+        self.code_digest = templates_digest()
+        self._shaders_before = len(self.device.pipelines)
+
+    @property
+    def shaders_compiled(self) -> int:
+        return len(self.device.pipelines) - self._shaders_before
+
+    def obstacle(self, op: Op) -> str | None:
+        if (reason := super().obstacle(op)) or not isinstance(op, ArrayOp):
+            return reason
+        try:
+            lower_arrays(ArrayGraph((op,), op.inputs, op.outputs), self.target)
+        except UnsupportedError as error:
+            return error.reason
+        return None
+
+    def _compile_subgraph(self, graph: ArrayGraph) -> ArrayKernel:
+        return WgpuArrayKernel(lower_arrays(graph, self.target), self.device, self.store)
 
     def _compile(self, subgraph: Subgraph, weights: WeightSource, progress: Progress) -> Kernel:
         with self.device.guarded():
@@ -101,15 +128,19 @@ class WgpuKernel(Kernel):
             routed_layers=[node.layer for node in subgraph.nodes if isinstance(node.op, Route)],
             top_k=next((op.top_k for op in ops if isinstance(op, Route)), 0),
         )
-        self._program = fuse(subgraph.nodes, provider.unfused)
+        self._cache, self._settings = provider.cache, provider.settings
+        self._program = fuse(
+            subgraph.nodes, provider.unfused if self._settings.fusion else lambda _: True
+        )
         self._recorded: dict[Shape, Recorder] = {}
-        self._bound: dict[Shape, BoundPass] = {}
+        self._bound: dict[Shape, BoundPass] = self._cache.table()
         self._scratch: dict[Scratch, Allocation] = {}
 
         cache = self._resources.cache
         cache.reserve(1)
         self._mover = RowMover(self._device, self.allocator, subgraph, cache)
         self._decode = Shape(1, 1, SHORTEST_CONTEXT, cache.pages, STEP_WORDS)
+        self._fits(self._decode)
         recorded = self._record(self._decode)
         # As the context grows, a window of the cache fills up, and scratch may have to mirror it.
         operands = max(recorded.operand_bytes, cache.window_bytes)
@@ -123,9 +154,7 @@ class WgpuKernel(Kernel):
             bound.prepare()
         return loaded
 
-    def execute(
-        self, chunks: Sequence[Chunk], *, logits: bool = False, watch: Watch | None = None
-    ) -> Outputs:
+    def _execute(self, chunks: Sequence[Chunk], logits: bool, watch: Watch | None) -> Outputs:
         watcher = None
         if watch:
             if len(self._program) < len(self.subgraph.nodes):
@@ -179,9 +208,9 @@ class WgpuKernel(Kernel):
             needed = recorded.scratch_bytes + max(recorded.scratch_bytes, recorded.operand_bytes)
             return recorded.largest_bytes <= binding and needed <= self._store.limit
         if recorded.largest_bytes > binding:
-            raise SuperchipError(
-                f"One token needs {format_bytes(recorded.largest_bytes)} in one binding, and this "
-                f"adapter stops at {format_bytes(binding)}. Use --provider numpy."
+            raise UnsupportedError(
+                f"one token needs {format_bytes(recorded.largest_bytes)} in one binding, and this "
+                f"adapter stops at {format_bytes(binding)}"
             )
         return True
 
@@ -224,10 +253,11 @@ class WgpuKernel(Kernel):
         bound = self._bound.get(shape)
         if not (bound and bound.cycle.settled):
             self._size_scratch(self._recorded[shape])
-        if not bound:
-            bound = BoundPass(self, self._device, self._recorded[shape], self._scratch)
-            self._bound[shape] = bound
-        return bound
+        return self._cache.fetch(self._bound, shape, lambda: self._bind_anew(shape))
+
+    def _bind_anew(self, shape: Shape) -> BoundPass:
+        recorded, ahead = self._recorded[shape], self._settings.workers
+        return BoundPass(self, self._device, recorded, self._scratch, ahead=ahead)
 
     def _size_scratch(self, recorded: Recorder) -> None:
         """Scratch stays as large as any pass has needed, unless weights would make way for it."""

@@ -11,10 +11,7 @@ from runtime.graph.work import Measure
 from runtime.providers.base import Subgraph
 from runtime.providers.webgpu.cache import DeviceCache
 from runtime.providers.webgpu.device import Target
-from runtime.providers.webgpu.dispatches import STEP, Dispatcher
-from runtime.providers.webgpu.dispatches import Bound as Bound
-from runtime.providers.webgpu.dispatches import Dispatch as Dispatch
-from runtime.providers.webgpu.dispatches import Reads as Reads
+from runtime.providers.webgpu.dispatches import STEP, Bound, Dispatcher
 from runtime.providers.webgpu.layout import Layout, Scratch, Tensor, padded
 from runtime.providers.webgpu.step import StepWriter
 from runtime.providers.webgpu.weights import DeviceWeights
@@ -51,7 +48,7 @@ class Resources:
 
 class Recorder(Dispatcher):
     def __init__(self, resources: Resources, shape: Shape) -> None:
-        super().__init__(resources.target, resources.step.layout, resources.subgraph.nodes[0])
+        super().__init__(resources.target, resources.step.layout)
         self.resources = resources
         self.shape = shape
         self.weights = resources.weights

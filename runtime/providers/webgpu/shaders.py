@@ -1,5 +1,6 @@
 """WGSL templates, specialised by shapes. Weights are inputs, so one shader serves every layer."""
 
+import hashlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+TEMPLATES = Path(__file__).parent / "kernels"
 GRID_WIDTH = 32_768
 """Workgroups are numbered in rows of this many, as a dimension stops at 65,535."""
 TEXTURE_WIDTH = 512
@@ -60,9 +62,15 @@ class Shader:
 
 
 @cache
+def templates_digest() -> str:
+    sources = (path.read_bytes() for path in sorted(TEMPLATES.glob("*.wgsl")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+@cache
 def _templates() -> Environment:
     return Environment(
-        loader=FileSystemLoader(Path(__file__).parent / "kernels"),
+        loader=FileSystemLoader(TEMPLATES),
         undefined=StrictUndefined,
         line_statement_prefix="%",
         trim_blocks=False,

@@ -11,13 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.graph.tensors import Axis, Weight
-from runtime.providers.base import Allocator, Node
+from runtime.providers.base import Allocator, Node, UnsupportedError
 from runtime.providers.webgpu.device import Target
 from runtime.providers.webgpu.layout import ALIGNMENT, padded
 from runtime.providers.webgpu.memory import TEXTURE_ROW_BYTES
 from runtime.store.allocation import Allocation, Bytes, as_bytes
 from runtime.weights.source import WeightSource
-from topologies.errors import SuperchipError
 from topologies.units import format_bytes, round_up
 
 
@@ -112,9 +111,9 @@ class DeviceWeights:
         self, node: Node, size: int, load: Callable[[], Bytes], *, texture: bool = False
     ) -> Allocation:
         if size > self._limit:
-            raise SuperchipError(
-                f"{node.op.name} needs {format_bytes(size)} in one binding, and this adapter stops "
-                f"at {format_bytes(self._limit)}. Use --provider numpy."
+            raise UnsupportedError(
+                f"{node.op.name!r} needs {format_bytes(size)} in one binding, and this adapter "
+                f"stops at {format_bytes(self._limit)}"
             )
         return self._allocator.add(Allocation(size, node.stage, load, texture=texture))
 

@@ -1,0 +1,1 @@
+"""Measuring this machine: its matrix kernels and its tiers of memory."""

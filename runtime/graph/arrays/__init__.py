@@ -1,0 +1,1 @@
+"""Graphs of general array ops, with ONNX's semantics and fixed shapes."""
