@@ -31,14 +31,11 @@ def with_flags(kind: Any, without: Container[str] = ()) -> Callable[[Command], C
 def _parameter(field: "Field[Any]") -> Parameter:
     text = field.metadata["help"]
     if not field.kw_only:
-        required, name = field.default is MISSING, field.name.upper()
-        argument = typer.Argument(
-            help=text, metavar=name if required else f"[{name}]", show_default=False
-        )
+        argument = typer.Argument(help=text, metavar=field.name.upper(), show_default=False)
         return Parameter(
             field.name,
             Parameter.KEYWORD_ONLY,
-            default=Parameter.empty if required else None,
+            default=Parameter.empty if field.default is MISSING else None,
             annotation=Annotated[str, argument],
         )
 

@@ -1,7 +1,8 @@
 """Which plans to prove. Whether they fit is judged on the real shape."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
+from typing import Any
 
 from emulator.setup import MAX_REPLICA_GPUS, engine_of, set_up
 from emulator.sizing import Sizer
@@ -15,12 +16,15 @@ from topologies.errors import SuperchipError
 from topologies.profiles import load_chip
 
 MAX_PLANS = 5000
+NO_PLAN: dict[str, Any] = dict.fromkeys(PLAN)
 
 
 def plans_to_prove(
     options: VerifyOptions, model: Model, longest: int
 ) -> tuple[dict[Sharding, PlanRecord], int]:
     """And the number of legal ones that do not fit."""
+    if options.all_plans:
+        options = replace(options, **NO_PLAN)
     # This also refuses, with the way out, a cluster on which nothing fits.
     pools = set_up(options, model, longest).deployment.pools
     if any(getattr(options, name) for name in PLAN):

@@ -57,7 +57,7 @@ def prove(options: VerifyOptions) -> VerificationResult:
         by_depth.setdefault(depth, []).append(sharding)
 
     checks: dict[Sharding, Check] = {}
-    progress = reporter.get()
+    progress, several = reporter.get(), len(plans) > 1
     for shardings in by_depth.values():
         model, assets = executed(options, real, shardings[0].stages)
         vocabulary, count = model.config.vocabulary, max(map(requests, shardings))
@@ -69,12 +69,13 @@ def prove(options: VerifyOptions) -> VerificationResult:
         cases += seeded_cases(count, isl, osl, vocabulary, options.seed)
 
         bench = workbench(options, model, assets, options.provider or provider.name)
-        with silent() if plans.keys() - shardings[:1] else nullcontext():
+        with silent() if several else nullcontext():
             expected = generate(
                 bench, cases, Sampler(temperatures(options, len(cases)), options.seed)
             )
             for sharding in shardings:
-                progress("Proving plans", len(checks), len(plans))
+                if several:
+                    progress("Proving plans", len(checks), len(plans))
                 own = cases[: len(prompts) + requests(sharding)]
                 checks[sharding] = compare(
                     bench, sharding, plans[sharding], own, expected, options.tolerance

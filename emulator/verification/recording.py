@@ -14,7 +14,7 @@ from emulator.arguments import parse
 from emulator.commands.run import generation
 from emulator.options import FILE_OPTIONS, RunOptions, flag
 from emulator.verification.options import VerifyOptions
-from emulator.verification.scope import HOST, VARIED, chosen
+from emulator.verification.scope import HOST, VARIED, chosen, flagged
 from emulator.verification.script import Ids
 from reports.records import Output, RunResult
 from reports.verification import SavedRequest, SavedRun
@@ -117,8 +117,8 @@ def to_repeat(options: VerifyOptions, saved: SavedRun, path: Path) -> RunOptions
         repeated = parse(RunOptions, inputs | {k: v for k, v in given.items() if k in VARIED})
     except SuperchipError as error:
         raise SuperchipError(f"The inputs in {path} cannot be repeated. {error}") from error
-    for name in chosen(options, config=False).keys() & RUN:
-        if _spelt(given.get(name)) != _spelt(getattr(repeated, name)) and name not in VARIED:
+    for name in flagged(options).keys() & RUN:
+        if _spelt(getattr(options, name)) != _spelt(getattr(repeated, name)) and name not in VARIED:
             raise SuperchipError(
                 f"{flag(name)} contradicts {path}, whose run --check repeats. Drop it, or record "
                 "again."

@@ -11,7 +11,7 @@ from parallelism.execution import compile_program, move_cache
 from parallelism.plan import Plan
 from parallelism.sharding import shard
 from runtime.graph.graph import Graph
-from runtime.providers.base import Kernel, Outputs, Watch
+from runtime.providers.base import Kernel, Outputs, Progress, Watch
 from runtime.providers.choice import open_provider
 from runtime.store.budgets import Budgets
 from runtime.weights.source import WeightSource
@@ -40,15 +40,19 @@ UNSHARDED = Sharding(Plan())
 
 
 class Rig:
-    def __init__(self, decode: Kernel, prefill: Kernel) -> None:
-        self._decode, self._prefill = decode, prefill
+    def __init__(self, decode: Kernel, prefill: Kernel, progress: Progress) -> None:
+        self._decode, self._prefill, self._progress = decode, prefill, progress
 
     def kernel(self, step: Step) -> Kernel:
         return self._decode if step.decoding else self._prefill
 
     def steps(self, cases: Sequence[Case]) -> Iterator[Step]:
         groups = (self._prefill.subgraph.groups, self._decode.subgraph.groups)
-        return steps(cases, groups, self._decode.subgraph.page_size)
+        done, total = 0, sum(len(case.tokens) for case in cases)
+        for step in steps(cases, groups, self._decode.subgraph.page_size):
+            yield step
+            done += sum(len(chunk.tokens) for chunk in step.chunks)
+            self._progress(done, total)
 
     def execute(self, step: Step, watch: Watch | None = None) -> Outputs:
         kernel = self.kernel(step)
@@ -73,7 +77,10 @@ class Workbench:
     @contextmanager
     def rig(self, sharding: Sharding, *, unfused: bool = False) -> Iterator[Rig]:
         provider = open_provider(self.provider, self.budgets, unfused=unfused)
-        loading = partial(reporter.get(), f"Loading on {provider.adapter}")
+        loading, running = (
+            partial(reporter.get(), f"{task} on {provider.adapter}")
+            for task in ("Loading", "Running")
+        )
         try:
             kernels = [
                 compile_program(
@@ -81,6 +88,6 @@ class Workbench:
                 )
                 for plan in sharding.plans
             ]
-            yield Rig(kernels[0], kernels[-1])
+            yield Rig(kernels[0], kernels[-1], running)
         finally:
             provider.shutdown()

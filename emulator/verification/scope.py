@@ -1,5 +1,6 @@
 """Which options apply to a proof, to `--record` and to `--check`."""
 
+import logging
 from typing import Any
 
 from emulator.arguments import parse
@@ -25,20 +26,35 @@ PROOF += ("all_plans", "miniature", "random_weights", "mode")
 VARIED = (*SUBJECT, *HOST, *TIMING, "chip")
 """What `--check` may change in the run that it repeats."""
 
+log = logging.getLogger("superchip")
 
-def chosen(options: VerifyOptions, *, config: bool = True) -> dict[str, Any]:
-    """The options that are not as they would be anyway. Without `config`, that includes what the
-    config file says, for one file may serve several commands."""
-    anyway = parse(VerifyOptions, {} if config else {"config": options.config})
-    return {name: value for name, value in vars(options).items() if value != getattr(anyway, name)}
+
+def chosen(options: VerifyOptions) -> dict[str, Any]:
+    """The options that differ from their defaults."""
+    return _unlike(options, VerifyOptions())
+
+
+def flagged(options: VerifyOptions) -> dict[str, Any]:
+    """Those that do not come from the config file, which may serve other commands too."""
+    log.disabled, was = True, log.disabled  # The file's notices have been given once.
+    try:
+        return _unlike(options, parse(VerifyOptions, {"config": options.config}))
+    finally:
+        log.disabled = was
+
+
+def _unlike(options: VerifyOptions, other: VerifyOptions) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if value != getattr(other, name)}
 
 
 def refuse_misplaced(options: VerifyOptions) -> None:
-    flags = chosen(options, config=False)
+    flags = flagged(options)
     for name in flags.keys() & NOT_OFFERED:
         raise SuperchipError(f"This command has no option {flag(name)}. `superchip run` has.")
     refuse_together(options, "record", "check")
-    refuse_together(options, "all_plans", "record", "check", *PLAN)
+    refuse_together(
+        options, "all_plans", "record", "check", *(name for name in PLAN if name in flags)
+    )
     if options.check:
         return
     if not options.model:

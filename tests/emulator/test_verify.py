@@ -13,6 +13,7 @@ from emulator.verification.script import STEP_TOKENS, seeded_cases, steps
 from parallelism.plan import Plan
 from runtime.graph.collectives import AllReduce, Dispatch
 from runtime.graph.graph import Block
+from runtime.models.catalog import find_model
 from runtime.weights.seeded import SeededWeights
 from tests.support import DEEPSEEK, FIXTURES, MLA, MOE, RACK, WINDOWED
 
@@ -230,6 +231,14 @@ def test_a_fault_of_the_fused_kernels_alone_is_called_so(tiny, device, wrap_kern
     assert "only the fused kernels" in check["faults"][0]
 
 
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("families/*")), ids=lambda path: path.name)
+def test_no_op_of_a_right_plan_is_blamed(folder, wrap_kernel):
+    wrap_kernel(lambda _, __, execute, ___: replace(out := execute(), logits=2 * out.logits))
+    experts = {"ep": 4} if find_model(folder).config.experts else {}
+    (check,) = verify(folder, tp=2, pp=2, isl=4, osl=1, **experts).checks
+    assert (check.passed, check.divergence) == (False, None)
+
+
 def test_a_wrong_token_from_right_logits_is_a_fault(tiny, wrap_kernel):
     def worst(kernel, chunks, execute, watch):
         outputs = execute()
@@ -311,6 +320,7 @@ def test_a_config_file_may_hold_options_of_other_commands(tiny, tmp_path):
     config = tmp_path / "shared.toml"
     config.write_text("tp = 2\nconcurrency = 8\ncompute-scale = 2")
     assert verify(tiny(), config=config).checks[0].plan.tp == 2
+    assert len(verify(tiny(), config=config, all_plans=True, gpus=2).checks) == 3
     with pytest.raises(emulator.SuperchipError, match="no option --html"):
         verify(tiny(), html="page.html")
 
