@@ -13,18 +13,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from emulator.commands.bench import bench as bench
     from emulator.commands.calibrate import calibrate as calibrate
     from emulator.commands.catalog import chips as chips
     from emulator.commands.catalog import models as models
+    from emulator.commands.graph import expand_graph as expand_graph
+    from emulator.commands.graph import export_graph as export_graph
+    from emulator.commands.graph import patch_graph as patch_graph
+    from emulator.commands.onnx import run_onnx as run_onnx
     from emulator.commands.plan import plan as plan
     from emulator.commands.report import report as report
     from emulator.commands.run import run as run
     from emulator.commands.simulate import simulate as simulate
     from emulator.commands.validate import validate as validate
+    from emulator.commands.verify import verify as verify
     from reports.accuracy import ValidationResult as ValidationResult
+    from reports.bench import BenchResult as BenchResult
+    from reports.onnx import OnnxResult as OnnxResult
     from reports.records import RunResult as RunResult
     from reports.records import SimulationResult as SimulationResult
     from reports.search import PlanResult as PlanResult
+    from reports.verification import VerificationResult as VerificationResult
     from topologies.errors import SuperchipError as SuperchipError
 
 _COMMANDS = ("run", "simulate", "plan", "validate", "calibrate", "report", "verify", "bench")
@@ -39,6 +48,9 @@ _HOMES = {name: f"emulator.commands.{name}" for name in _COMMANDS} | {
     "SimulationResult": "reports.records",
     "PlanResult": "reports.search",
     "ValidationResult": "reports.accuracy",
+    "VerificationResult": "reports.verification",
+    "BenchResult": "reports.bench",
+    "OnnxResult": "reports.onnx",
     "SuperchipError": "topologies.errors",
 }
 

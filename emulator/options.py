@@ -213,6 +213,9 @@ class RunOptions(ServingOptions):
     provider: str | None = option(
         "Values", "wgpu, numpy or an installed one (default: wgpu, or NumPy with no adapter)."
     )
+    optimization: Literal["none", "basic", "aggressive"] = option(
+        "Values", "basic fuses and caches kernels; aggressive also works ahead.", "aggressive"
+    )
     random_weights: bool = option("Values", "Seeded weights: nothing is downloaded.", False)
     miniature: bool = option("Values", "A narrow, seeded model that the plan cuts alike.", False)
 

@@ -244,6 +244,10 @@ class ProviderRecord(Record):
     """This and the next are the host's times."""
     decode_tokens_per_s: float | None
     """Over the steps that only decode."""
+    fallbacks: list[str]
+    """What went to NumPy, and why."""
+    kernel_cache_hits: int
+    kernel_cache_misses: int
 
 
 class RunResult(SimulationResult):

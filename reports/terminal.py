@@ -125,6 +125,7 @@ def setting(result: SimulationResult) -> Iterable[tuple[str, str]]:
         speed = provider.decode_tokens_per_s
         pace = f", decoding {figure(speed)} tokens/s of host time" if speed else ""
         yield "Provider", f"{provider.name} on {provider.adapter}{pace}"
+        yield from (("Fallback", notice) for notice in provider.fallbacks)
         store = result.stats.vram_store
         if store.disk_used_bytes or (store.vram_used_bytes and store.ram_used_bytes):
             tiers = (store.vram_used_bytes, store.ram_used_bytes, store.disk_used_bytes)

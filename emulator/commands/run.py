@@ -61,7 +61,9 @@ def generation(
     model = model_of(options)
     workload = build_workload(options, _defaults(model), [1] * len(texts))
     temperatures = _temperatures(options, len(workload.trace.prompts))
-    provider = open_provider(options.provider, host_budgets(options))
+    provider = open_provider(
+        options.provider, host_budgets(options), optimization=options.optimization
+    )
     provider.check([op for op, _ in model.graph().ops(Op)])
     set_up(replace(options, kv_cache_tokens=None), model, workload.longest)
 
@@ -104,7 +106,8 @@ def generation(
         )
         service = Service(deployment, workload, session=session)
         service.run()
-        host = host_use(provider.store, kernels)
+        # The store is NumPy's if the model fell to that.
+        host, statistics = host_use(kernels[0][1].allocator.store, kernels), provider.statistics()
     finally:
         provider.shutdown()
 
@@ -122,6 +125,9 @@ def generation(
         adapter=provider.adapter,
         load_time_ms=load_seconds / MS,
         decode_tokens_per_s=session.decode_speed,
+        fallbacks=list(statistics.fallbacks),
+        kernel_cache_hits=statistics.kernel_cache.hits,
+        kernel_cache_misses=statistics.kernel_cache.misses,
     )
     return build_result(
         *(RunResult, options, setup, workload, service, perf_counter() - started, host),
