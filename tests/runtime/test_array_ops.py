@@ -94,8 +94,8 @@ def test_extremes_and_nan_come_through(provider):
     expected = {"Tanh": np.tanh(wide), "Sigmoid": (1 + np.tanh(wide / 2)) / 2, "Relu": x.clip(0)}
     for op_type, wanted in expected.items():
         np.testing.assert_allclose(run(opened, op_type, [x]), wanted, rtol=1e-5, atol=1e-30)
-    pooled = run(opened, "MaxPool", [x], kernel_shape=[2], pads=[1, 1])
-    np.testing.assert_array_equal(pooled[0, 0], [*x.flat, np.nan])
+    pooled = run(opened, "MaxPool", [x], kernel_shape=[2], pads=[2, 1])
+    np.testing.assert_array_equal(pooled[0, 0], [-np.inf, *x.flat, np.nan])
 
 
 def test_a_convolution_is_cut_to_fit_a_binding(device):
@@ -140,6 +140,7 @@ def test_threads_give_the_same_result():
         ("Softmax", [(2, 3)], {"axis": 2}, "has no axis 2"),
         ("MaxPool", [(1, 1, 3, 3)], {"kernel_shape": [2]}, "2 spatial axes"),
         ("MaxPool", [(1, 1, 3)], {"kernel_shape": [2], "strides": [0]}, "positive"),
+        ("Conv", [(1, 1, 2), (1, 1, 1)], {"pads": [2**40, 0]}, "pads a channel past"),
         ("Conv", [(1, 1, 2), (1, 1, 3)], {}, "larger than its padded input"),
         ("Conv", [(1, 3, 5), (2, 2, 3)], {}, "cannot apply weights"),
     ],

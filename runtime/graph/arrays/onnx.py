@@ -92,8 +92,11 @@ def _load(path: Path) -> onnx.ModelProto:
 
 
 def _node(node: onnx.NodeProto, opset: int) -> NodeSpec:
-    op_type = node.op_type if node.domain in DEFAULT_DOMAIN else f"{node.domain}.{node.op_type}"
-    attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    """protobuf gives bytes for a name that is not UTF-8."""
+    op_type = str(
+        node.op_type if node.domain in DEFAULT_DOMAIN else f"{node.domain}.{node.op_type}"
+    )
+    attributes = {str(a.name): helper.get_attribute_value(a) for a in node.attribute}
     attributes |= {k: v.decode("latin-1") for k, v in attributes.items() if isinstance(v, bytes)}
     if op_type == "Softmax" and opset < 13:
         attributes = {"axis": 1, "flatten": True} | attributes

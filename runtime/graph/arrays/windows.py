@@ -12,6 +12,8 @@ from runtime.graph.arrays.base import NUMBERS, ArrayOp, AxisMap, Element, Shape,
 from runtime.graph.arrays.ops import Product
 from topologies.units import ceil_div
 
+LARGEST_PLANE = 2**30
+
 
 class Slide(NamedTuple):
     """Along one axis, tap `t` of window `w` reads at `w * stride + t * dilation - before`."""
@@ -52,7 +54,10 @@ class Windowed(ArrayOp):
         require(min(pads) >= 0, "cannot have negative pads")
         require(self.auto_pad == "NOTSET" or not any(pads), "cannot have both pads and auto_pad")
         axes = zip(sizes, kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)
-        return tuple(self._fit(Slide(*axis), ceil) for axis in axes)
+        slides = tuple(self._fit(Slide(*axis), ceil) for axis in axes)
+        plane = prod(s.before + s.size + s.after + s.stride + s.dilation for s in slides)
+        require(plane <= LARGEST_PLANE, f"pads a channel past {LARGEST_PLANE:,} elements")
+        return slides
 
     def _fit(self, slide: Slide, ceil: bool) -> Slide:
         if self.auto_pad.startswith("SAME"):

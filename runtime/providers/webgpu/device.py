@@ -11,7 +11,12 @@ from typing import Any
 
 import wgpu
 
-from runtime.providers.webgpu.memory import TEXTURE_ROW_BYTES, WgpuMemory, is_out_of_memory
+from runtime.providers.webgpu.memory import (
+    READBACK,
+    TEXTURE_ROW_BYTES,
+    WgpuMemory,
+    is_out_of_memory,
+)
 from runtime.providers.webgpu.native import Command, Mapper, record
 from runtime.providers.webgpu.shaders import GRID_WIDTH, Shader
 from topologies.errors import SuperchipError
@@ -19,8 +24,6 @@ from topologies.units import ceil_div
 
 LOOP_CAP = 65_535
 """Mesa's CPU drivers silently stop a thread after this many iterations, summed over its loops."""
-
-_READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 
 
 class NoAdapterError(SuperchipError):
@@ -62,7 +65,7 @@ class Device:
         return WgpuMemory(self.gpu, self.mapper, shares_ram=self.shares_ram)
 
     def readback_buffer(self, size: int) -> Any:
-        return self.gpu.create_buffer(size=size, usage=_READBACK)
+        return self.gpu.create_buffer(size=size, usage=READBACK)
 
     def pipeline(self, shader: Shader) -> tuple[Any, Any]:
         """Compiled on first use, with its bind group layout."""

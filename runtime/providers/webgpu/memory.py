@@ -15,6 +15,7 @@ TEXTURE_ROW_BYTES = 16 * TEXTURE_WIDTH
 STAGING_BYTES = 16 * MIB
 STAGING_BUFFERS = 3
 
+READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _STAGING = wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC
 _TEXTURE = wgpu.TextureUsage.STORAGE_BINDING | wgpu.TextureUsage.COPY_DST
@@ -31,6 +32,7 @@ class WgpuMemory:
         self.shares_ram = shares_ram
         self._gpu, self._mapper = gpu, mapper
         self._staging: deque[Any] = deque()
+        self._readback: Any = None
         self._destroyed = False
 
     def create(self, size: int, texture: bool) -> Any:
@@ -70,10 +72,18 @@ class WgpuMemory:
             self._gpu.queue.submit([encoder.finish()])
 
     def download(self, storage: Any, offset: int, size: int) -> Bytes:
+        """Through a buffer that is kept: `read_buffer` makes a new one for each call."""
         data = np.empty(size, np.uint8)
         for start in range(0, size, STAGING_BYTES):
             piece = data[start : start + STAGING_BYTES]
-            piece[:] = self._gpu.queue.read_buffer(storage, offset + start, piece.size)
+            readback, self._readback = self._readback, None  # It stays mapped if interrupted.
+            if readback is None or readback.size < piece.size:
+                readback = self._gpu.create_buffer(size=piece.size, usage=READBACK)
+            encoder = self._gpu.create_command_encoder()
+            encoder.copy_buffer_to_buffer(storage, offset + start, readback, 0, piece.size)
+            self._gpu.queue.submit([encoder.finish()])
+            self._mapper.read_into(readback, piece)
+            self._readback = readback
         return data
 
     def copy(self, source: Any, target: Any, size: int) -> None:

@@ -57,11 +57,13 @@ class Mapper:
         self._info = ffi.new("WGPUBufferMapCallbackInfo *", fields)
 
     def read(self, buffer: Any) -> NDArray[np.uint32]:
-        words = np.frombuffer(
-            self._map(buffer, lib.WGPUMapMode_Read, buffer.size), np.uint32
-        ).copy()
+        data = np.empty(buffer.size, np.uint8)
+        self.read_into(buffer, data)
+        return data.view(np.uint32)
+
+    def read_into(self, buffer: Any, data: Bytes) -> None:
+        data[:] = np.frombuffer(self._map(buffer, lib.WGPUMapMode_Read, data.size), np.uint8)
         lib.wgpuBufferUnmap(buffer._internal)
-        return words
 
     def write(self, buffer: Any, data: Bytes) -> None:
         np.frombuffer(self._map(buffer, lib.WGPUMapMode_Write, data.size), np.uint8)[:] = data

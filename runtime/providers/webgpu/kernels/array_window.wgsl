@@ -8,7 +8,13 @@
 % block body
     let output = i / WINDOWS % {{ outputs }}u;
     let start = channel_at(i / WINDOWS / {{ outputs }}u, output / {{ outputs // groups }}u, 0u);
-    var result = {{ "bias[output]" if "bias" in bound else word + "(0)" }};
+    % if op != "MaxPool"
+    var result = {{ "bias[output]" if "bias" in bound else "0.0" }};
+    % elif word == "f32"
+    var result = bitcast<f32>(0xff800000u | (i & 0u)); // No constant may be infinite.
+    % else
+    var result = {{ word }}({{ 0 if word == "u32" else -(2 ** (element[3:] | int - 1)) }});
+    % endif
     var seen = 0.0;
     for (var k = 0u; k < {{ group_channels }}u * TAPS; k++) {
         let tap = find_tap(i % WINDOWS, k % TAPS);
@@ -19,9 +25,9 @@
             % elif op == "AveragePool"
             result += v;
             % elif word == "f32"
-            if seen == 0.0 || is_nan(v) || (v > result && !is_nan(result)) { result = v; }
+            if is_nan(v) || (v > result && !is_nan(result)) { result = v; }
             % else
-            if seen == 0.0 || v > result { result = v; }
+            result = max(result, v);
             % endif
         }
         seen += f32({{ "true" if count_pads else "tap.inside" }});
