@@ -16,6 +16,7 @@ class Check(Record):
 
 
 class Speed(Record):
+    rounds: int
     time_ms: float
     gflops: float
 

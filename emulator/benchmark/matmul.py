@@ -27,7 +27,7 @@ WARM_UPS, RUNS = 3, 50
 SWEEP_WARM_UPS, ROUNDS = 2, 20
 BUSY_SECONDS = 0.25
 """A GPU that has been idle runs at a fraction of its clock until it has worked for so long."""
-LOOP_SECONDS = 0.5
+LOOP_SECONDS = 3.0
 """A loop that would take longer makes fewer rounds."""
 
 
@@ -47,8 +47,15 @@ class Problem:
         )
         return cls(x.astype(element), w.astype(element), w.T @ x)
 
-    def speed(self, seconds: float) -> Speed:
-        return Speed(time_ms=seconds / MS, gflops=2 * self.w.size * self.x.shape[1] / seconds / 1e9)
+    def speed(self, repeat: Callable[[int], object], warm_ups: int, rounds: int) -> Speed:
+        """`repeat` makes that many whole products, and returns when they are done."""
+        started = perf_counter()
+        repeat(warm_ups)
+        rounds = min(max(int(LOOP_SECONDS * warm_ups / (perf_counter() - started)), 2), rounds)
+        started = perf_counter()
+        repeat(rounds)
+        seconds, flops = (perf_counter() - started) / rounds, 2 * self.w.size * self.x.shape[1]
+        return Speed(rounds=rounds, time_ms=seconds / MS, gflops=flops / seconds / 1e9)
 
     def error(self, y: Matrix) -> float | None:
         error = float(np.abs(y - self.reference).max() / np.abs(self.reference).max())
@@ -113,16 +120,6 @@ def _identity_and_swap(provider: Provider, element: np.dtype[Any]) -> list[Check
     ]
 
 
-def _mean_seconds(repeat: Callable[[int], object], warm_ups: int, rounds: int) -> float:
-    """`repeat` makes that many rounds, and returns when they are done."""
-    started = perf_counter()
-    repeat(warm_ups)
-    rounds = min(max(int(LOOP_SECONDS * warm_ups / (perf_counter() - started)), 2), rounds)
-    started = perf_counter()
-    repeat(rounds)
-    return (perf_counter() - started) / rounds
-
-
 def _single(provider: Provider, problem: Problem) -> SingleKernel:
     x, w = problem.x, problem.w
     started = perf_counter()
@@ -141,8 +138,8 @@ def _single(provider: Provider, problem: Problem) -> SingleKernel:
         input_bytes=4 * (x.size + w.size),
         output_bytes=4 * y.size,
         compile_ms=(compiled - started) / MS,
-        resident=problem.speed(_mean_seconds(kernel.run, WARM_UPS, RUNS)),
-        with_weight_upload=problem.speed(_mean_seconds(rewriting, WARM_UPS, RUNS)),
+        resident=problem.speed(kernel.run, WARM_UPS, RUNS),
+        with_weight_upload=problem.speed(rewriting, WARM_UPS, RUNS),
         relative_error=problem.error(kernel.read(0)),
     )
     kernel.release()
@@ -169,7 +166,7 @@ def _sweep(provider: Provider, problem: Problem, tile: int) -> TileSweep:
         for kernel, w in dict(zip(kernels, weights, strict=True)).items():
             kernel.execute([x, w])
         compile_ms = (perf_counter() - started) / MS
-        speed = problem.speed(_mean_seconds(multiply, SWEEP_WARM_UPS, ROUNDS))
+        speed = problem.speed(multiply, SWEEP_WARM_UPS, ROUNDS)
     except SuperchipError as error:
         return row.model_copy(update={"failure": str(error)})
     finally:

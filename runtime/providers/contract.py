@@ -159,7 +159,7 @@ class Provider:
         except UnsupportedError as error:
             for allocation in set(self.store.live) - before:
                 self.store.free(allocation)
-            if any(getattr(op, "kernels", ()) for op in ops):  # NumPy would pass them by.
+            if any(op.kernels for op in ops):  # NumPy would pass them by.
                 raise
             self._report("The model", error.reason)
         return self._fallback._compile(subgraph, weights, progress)

@@ -39,10 +39,15 @@ class WgpuArrayKernel(ArrayKernel):
 
     def _write(self, index: int, values: NDArray[Any]) -> None:
         array = self.graph.inputs[index]
-        words = as_bytes(values.astype(word_type(array.element), copy=False))
+        if sent := self._recorded.narrow.get(array.name):
+            buffer, data = self._buffers[sent.name], as_bytes(values)
+            data = np.pad(data, (0, 2)) if array.size % 2 else data
+        else:
+            buffer = self._buffer(array)
+            data = as_bytes(values.astype(word_type(array.element), copy=False))
         with self._device.guarded():
-            self._store.promote(self._buffer(array), Tier.VRAM)
-            self._store.write(self._buffer(array), 0, words)
+            self._store.promote(buffer, Tier.VRAM)
+            self._store.write(buffer, 0, data)
         name, follows = self._recorded[array].name, self._recorded.follows
         self._up_to_date = {step for step in self._up_to_date if follows[step] != name}
 

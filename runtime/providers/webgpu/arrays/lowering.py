@@ -90,6 +90,8 @@ def lower_arrays(graph: ArrayGraph, target: Target) -> ArrayRecorder:
     r.check()
     for op in graph.ops:
         r.node = Node(op, OUTSIDE, 0)
+        if op is graph.ops[0]:
+            r.widen_inputs()
         if isinstance(op, ops.Product) and op.inputs[0].element.name not in FLOATS:
             raise UnsupportedError("it multiplies only matrices of floats")
         if op.outputs[0].size:

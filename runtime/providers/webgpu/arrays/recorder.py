@@ -77,6 +77,8 @@ class ArrayRecorder(Dispatcher):
         self.words[STEP] = 1
         self.follows: dict[int, str] = {}
         """Dispatches that only lay out an input, and so need run only after it is written."""
+        self.narrow: dict[str, Scratch] = {}
+        """For the inputs that arrive in f16, where they do."""
         self._counts: dict[tuple[int, int], Allocation] = {}
         self._homes = {
             name: self.scratch(f"array/{home.name}", home.size, 1)
@@ -88,6 +90,12 @@ class ArrayRecorder(Dispatcher):
 
     def is_input(self, array: Array) -> bool:
         return self.graph.homes[array.name] in self.graph.inputs
+
+    def widen_inputs(self) -> None:
+        for array in (x for x in self.graph.inputs if x.element.name == "float16" and x.size):
+            sent = self.scratch(f"sent/{array.name}", ceil_div(array.size, 2), 1)
+            self.narrow[array.name], self.follows[len(self.dispatches)] = sent, self[array].name
+            self.each("array_widen", array.size, {"x": sent}, self[array], np.dtype(np.float32))
 
     def counts(self, rows: int, first: int = 0) -> Allocation:
         """A step buffer: how many rows there are, and the number of the first."""
