@@ -5,6 +5,7 @@ from typing import Any
 
 from emulator.cost.calibration import Tuning, load_calibration
 from emulator.options import DeploymentOptions, RunOptions, flag
+from emulator.verification.options import VerifyOptions
 from runtime.execution.session import DecodeLoop
 from runtime.graph.ops import Op
 from runtime.models.catalog import Model, find_model, manifest_of
@@ -39,6 +40,10 @@ def session_options(options: DeploymentOptions) -> dict[str, Any]:
         for name, value in implied.items()
         if value is not None and (getattr(options, name) is None or getattr(options, name) is False)
     }
+    if isinstance(options, VerifyOptions) and not options.record:
+        # A proof is not timed, and a record that is checked has its own options.
+        kept = () if options.check else implied.keys() - {"step_overhead_ms", "no_prefix_caching"}
+        implied = {name: value for name, value in implied.items() if name in kept}
     if implied:
         flags = (flag(n) + ("" if value is True else f" {value:g}") for n, value in implied.items())
         notes.append(f"The session sets {' '.join(flags)}.")

@@ -14,9 +14,6 @@ from runtime.graph.ops import UserKernel
 from runtime.models.config import ModelConfig
 from topologies.errors import SuperchipError, did_you_mean
 
-COMPLETE = "listsImpliedOps"
-"""If a graph has this key, as ours do, whatever it does not list is left out."""
-
 Listing = dict[str, Item]
 """By step name, in written order."""
 
@@ -102,7 +99,7 @@ class Binding:
     def _structure(
         self, block: Block, listing: Listing, earlier: set[str], where: str
     ) -> LayerEdits:
-        steps, complete = steps_of(block), self._file.execution.get(COMPLETE) is True
+        steps, complete = steps_of(block), self._file.is_complete
         removed = [
             name
             for name, step in steps.items()

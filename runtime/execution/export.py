@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from runtime.execution.binding import COMPLETE
 from runtime.execution.expansion import PHASES, SCHEMA, Table
+from runtime.execution.files import COMPLETE
 from runtime.execution.policies import POLICIES
 from runtime.execution.sources import our_digest
 from runtime.execution.steps import steps_of

@@ -9,6 +9,8 @@ from runtime.execution.patches import apply_patch
 from topologies.documents import merged, naming, read_document
 from topologies.errors import SuperchipError
 
+COMPLETE = "listsImpliedOps"
+
 
 @dataclass(frozen=True)
 class GraphFile:
@@ -29,6 +31,11 @@ class GraphFile:
     @property
     def is_bare(self) -> bool:
         return self.document.keys().isdisjoint(("schema", "execution", "inference"))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether what it does not list is left out, as in the graphs that we export."""
+        return self.execution.get(COMPLETE) is True
 
     @property
     def execution(self) -> Table:

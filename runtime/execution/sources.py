@@ -18,8 +18,8 @@ MAX_SOURCE_BYTES = MIB
 
 _OUR_FILES = {name for names in TEMPLATES.values() for name in names}
 _DOPPLERS = re.compile(
-    r"(argmax|attention|cast|fused|gather|gelu|lm_head|matmul|residual|rmsnorm|rope|sample|silu)"
-    r"(_\w+)?\.wgsl"
+    r"(argmax|attention|cast|fused|gather|gelu|layernorm|lm_head|matmul|residual|rmsnorm|rope"
+    r"|sample|silu)(_\w+)?\.wgsl"
 )
 """The families of Doppler's kernel files, which we do not ship."""
 
@@ -60,15 +60,15 @@ def resolve(item: Item, graph: GraphFile) -> UserKernel | Literal["ours", "doppl
                 f"{path} does not match its digest, {pinned}. If the change is meant, pin {actual}."
             )
         return _user_kernel(item, source)
-    from_manifest = graph.is_manifest and item.key not in graph.added and "/" not in name
-    if name in _OUR_FILES and not from_manifest:
+    if name in _OUR_FILES and (graph.is_complete or not graph.is_manifest):
         raise SuperchipError(
             f"{name} does not match its digest, {pinned}: ours is {our_digest(name)}. "
             "Export the graph again."
         )
-    if from_manifest or _DOPPLERS.fullmatch(name):
+    # In a graph of ours, such a name is more likely a user's file that has gone astray.
+    if _DOPPLERS.fullmatch(name) and (item.op == "cast" or not graph.is_complete):
         return "doppler"
-    raise SuperchipError(f"{item.place} has the kernel {name}, which is not in {folder}.")
+    raise SuperchipError(f"{item.place} has the kernel {name}, which is not in {folder}/.")
 
 
 def _locate(name: str, folder: Path) -> Path | None:

@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 import emulator
-from tests.support import LLAMA_70B
+from tests.support import FIXTURES, LLAMA_70B
 from topologies.doppler.merge import PROFILES, merge
 from topologies.errors import SuperchipError
 from topologies.profiles import load_chip
@@ -136,6 +136,13 @@ def test_a_plans_command_repeats_it_on_the_changed_chip(config, superchip):
     again = json.loads(out)
     assert again["hardware"]["gpu"]["hbm_gb_per_s"] == 2450
     assert again["metrics"] == best.metrics.model_dump()
+
+
+def test_the_example_halves_nvlink():
+    result = emulator.simulate(
+        MODEL, config=FIXTURES.parents[1] / "examples/emulation.json", **SMALL
+    )
+    assert (result.hardware.nvlink.gb_per_s, result.plan.tp, result.plan.dp) == (450, 4, 2)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import emulator
@@ -12,7 +13,8 @@ from parallelism.sharding import shard
 from runtime.execution.sources import OUR_FOLDER, digest
 from runtime.execution.steps import KNOWN
 from runtime.models.catalog import built_in_shapes, find_model
-from tests.support import FIXTURES, MLA, logits, same, tokens_of, unsharded_logits
+from runtime.providers.base import Chunk
+from tests.support import FIXTURES, MLA, compiled, logits, same, tokens_of, unsharded_logits
 from topologies.errors import SuperchipError
 
 ROOT = Path(__file__).parents[3]
@@ -100,8 +102,14 @@ def test_a_kernel_for_decode_leaves_prompts_alone(tiny, example):
 @pytest.mark.usefixtures("device")
 def test_every_documented_binding_holds_under_sharding(tiny, saved, tmp_path):
     model = tiny(**QWEN)
-    plain = unsharded_logits(find_model(model).graph())
-    assert same(on_wgpu(model, Plan(tp=4), patch=saved(kernels_patch(tmp_path, ENTRIES))), plain)
+    graph = find_model(model, patch=saved(kernels_patch(tmp_path, ENTRIES))).graph()
+    program = shard(graph, Plan(tp=4))
+    assert same(logits(program, "wgpu"), unsharded_logits(find_model(model).graph()))
+
+    siblings = np.array([[0b001], [0b011], [0b101]], np.uint32)
+    tree = [Chunk([1, 2, 3], 0, [0], outputs=3, positions=[0, 1, 1], mask=siblings)]
+    actual, expected = (compiled(program, p).execute(tree, logits=True) for p in ("wgpu", "numpy"))
+    assert same(actual.logits, expected.logits)
 
 
 @pytest.mark.usefixtures("device")
@@ -159,7 +167,7 @@ def test_a_kernel_that_does_not_compile_is_a_clear_error(tiny, example, superchi
         ({"kernel": {"kernel": "patch.json"}}, "must be a .wgsl file in or under"),
         ({"kernel": {"kernel": "../swiglu.wgsl"}}, "must be a .wgsl file in or under"),
         ({"kernel": {"kernel": "link.wgsl"}}, "must be a .wgsl file in or under"),
-        ({"kernel": {"kernel": "swigloo.wgsl"}}, "swigloo.wgsl, which is not in"),
+        ({"kernel": {"kernel": "silu_2.wgsl"}}, "silu_2.wgsl, which is not in"),
         ({"kernel": {"precision": {"inputDtype": "f16"}}}, "bindings are f32"),
         ({"source": lambda text: text.replace("(64)", "(32)")}, "workgroup_size"),
         ({"op": "sample", "layers": None}, "sample cannot take"),

@@ -69,6 +69,17 @@ def test_the_gemma_sample_has_the_ops_of_the_built_in_shape(doppler, saved):
     assert find_model(saved(document)).graph() == find_model("google/gemma-3-1b-it").graph()
 
 
+def test_a_real_profile_patches_a_manifest_and_a_lost_kernel_is_refused(doppler, saved, superchip):
+    path = doppler / "manifests/qwen-3-reranker-0-6b-f16-af32.json"
+    patch = json.loads((doppler / "patches/03-real-profile.json").read_text())["patch"]
+    profile = saved({"runtime": {"inference": {"executionPatch": patch}}})
+    status, _, err = superchip("simulate", path, "--patch", profile, "--requests=1")
+    assert (status, err.count("attention_head128_f16kv.wgsl")) == (0, 1)
+    moved = saved(emulator.patch_graph(path, FIXTURES.parents[1] / "examples/swiglu.patch.json"))
+    with pytest.raises(SuperchipError, match=r"swiglu\.wgsl, which is not in"):
+        emulator.simulate(moved)
+
+
 def test_a_manifest_describes_the_model_that_transformers_ran(manifest):
     assert find_model(manifest()).graph() == find_model(GEMMA).graph()
 
@@ -87,6 +98,15 @@ def test_session_fields_set_options_unless_flags_do(manifest, superchip):
     )
     assert err.count("decodeLoop.ringStop") == err.count("useWideTileQ4KPrefill") == 1
     assert emulator.simulate(**inputs).metrics.model_dump() == json.loads(out)["metrics"]
+
+
+def test_a_manifest_is_verified_on_a_doppler_configs_plan(manifest, saved):
+    session = {"kvcache": {"layout": "contiguous", "pageSize": 8}, "decodeLoop": {"batchSize": 4}}
+    config = saved({"enabled": True, "targetChip": "gh200-nvl2"})
+    result = emulator.verify(
+        manifest(session=session), config=config, random_weights=True, provider="numpy"
+    )
+    assert [(check.plan.tp, check.passed) for check in result.checks] == [(2, True)]
 
 
 @pytest.mark.parametrize(
