@@ -81,7 +81,7 @@ def _verdict(result: VerificationResult) -> str:
             timing += " within --timing-tolerance" if limited else " (no --timing-tolerance given)"
         return f"values {'changed' if wrong else 'are the same'}; simulated times {timing}."
     plans = counted(len(result.checks), "plan")
-    verdict = f"{wrong:,} of {plans} went wrong." if wrong else f"{plans} matched."
+    verdict = f"{plans} checked, {f'{wrong:,}' if wrong else 'none'} wrong."
     if result.plans_that_do_not_fit:
         verdict += f" {result.plans_that_do_not_fit:,} more are legal, but do not fit."
     if "record" in result.inputs:

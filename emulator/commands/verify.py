@@ -8,11 +8,12 @@ from emulator.verification.options import VerifyOptions
 from emulator.verification.proof import prove
 from emulator.verification.recording import PATHS, Witness, to_record
 from emulator.verification.regression import check_record
-from emulator.verification.scope import PLAN, refuse_misplaced
+from emulator.verification.scope import PLAN, noting_given, refuse_misplaced
 from reports import files
 from reports.verification import VerificationResult
 
 
+@noting_given
 @common.takes(VerifyOptions)
 def verify(options: VerifyOptions) -> VerificationResult:
     """Check that sharded execution matches unsharded execution, or a recorded run.
@@ -42,4 +43,5 @@ def _record(options: VerifyOptions, path: Path) -> VerificationResult:
     if result.passed:
         files.write_json(saved, path)
     recorded = str(path) if result.passed else None
-    return result.model_copy(update={"inputs": common.inputs_of(options), "recorded": recorded})
+    inputs = common.inputs_of(options) | {"mode": "timed"}
+    return result.model_copy(update={"inputs": inputs, "recorded": recorded})

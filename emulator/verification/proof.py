@@ -18,6 +18,7 @@ from emulator.verification.options import VerifyOptions
 from emulator.verification.plans import plans_to_prove
 from emulator.verification.reference import generate
 from emulator.verification.rig import Sharding, Workbench
+from emulator.verification.scope import PROOF
 from emulator.verification.script import Case, seeded_cases
 from reports.verification import Check, VerificationResult
 from runtime.graph.ops import Op
@@ -81,7 +82,7 @@ def prove(options: VerifyOptions) -> VerificationResult:
                     bench, sharding, plans[sharding], own, expected, options.tolerance
                 )
     return VerificationResult(
-        inputs=inputs_of(options),
+        inputs={k: v for k, v in inputs_of(options).items() if k in PROOF} | {"mode": "functional"},
         model=real.name,
         chip=load_chip(options.chip).name,
         provider=provider.name,

@@ -14,7 +14,7 @@ from emulator.arguments import parse
 from emulator.commands.run import generation
 from emulator.options import FILE_OPTIONS, RunOptions, flag
 from emulator.verification.options import VerifyOptions
-from emulator.verification.scope import HOST, VARIED, chosen, flagged
+from emulator.verification.scope import HOST, VARIED, chosen, given
 from emulator.verification.script import Ids
 from reports.records import Output, RunResult
 from reports.verification import SavedRequest, SavedRun
@@ -112,13 +112,13 @@ def to_repeat(options: VerifyOptions, saved: SavedRun, path: Path) -> RunOptions
             "Record it again."
         )
     inputs = {k: _in_folder(v, path.parent) if k in PATHS else v for k, v in saved.inputs.items()}
-    given = {name: value for name, value in chosen(options).items() if name in RUN}
+    inputs |= {name: value for name, value in chosen(options).items() if name in VARIED}
     try:
-        repeated = parse(RunOptions, inputs | {k: v for k, v in given.items() if k in VARIED})
+        repeated = parse(RunOptions, inputs)
     except SuperchipError as error:
         raise SuperchipError(f"The inputs in {path} cannot be repeated. {error}") from error
-    for name in flagged(options).keys() & RUN:
-        if _spelt(getattr(options, name)) != _spelt(getattr(repeated, name)) and name not in VARIED:
+    for name in given.get().intersection(RUN).difference(VARIED):
+        if _spelt(getattr(options, name)) != _spelt(getattr(repeated, name)):
             raise SuperchipError(
                 f"{flag(name)} contradicts {path}, whose run --check repeats. Drop it, or record "
                 "again."

@@ -48,7 +48,7 @@ def check_record(options: VerifyOptions, path: Path) -> VerificationResult:
 
 
 def _timing_changes(saved: SavedRun, now: SavedRun) -> Iterator[TimingChange]:
-    for name in saved.times | now.times:
+    for name in now.times | saved.times:
         old, new = saved.times.get(name), now.times.get(name)
         if old is None or new is None or not isclose(old, new, rel_tol=SAME_TIME):
             change = new / old - 1 if old and new is not None else None

@@ -1,14 +1,18 @@
 """Which options apply to a proof, to `--record` and to `--check`."""
 
-import logging
-from typing import Any
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
-from emulator.arguments import parse
-from emulator.options import flag
+from emulator.options import ALIASES, flag
 from emulator.setup import DEGREES
 from emulator.verification.options import NOT_OFFERED, VerifyOptions
 from emulator.workloads.workload import refuse_together
 from topologies.errors import SuperchipError
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
 
 PLAN = tuple(pool + name for pool in ("", "prefill_") for name in (*DEGREES, "micro_batches"))
 HOST = ("provider", "vram_budget", "ram_budget", "spill_dir")
@@ -26,30 +30,33 @@ PROOF += ("all_plans", "miniature", "random_weights", "mode")
 VARIED = (*SUBJECT, *HOST, *TIMING, "chip")
 """What `--check` may change in the run that it repeats."""
 
-log = logging.getLogger("superchip")
+given: ContextVar[frozenset[str]] = ContextVar("given")
+"""The options that the caller named, unlike those that a config file or a graph implies. Such a
+file may serve other commands too, so nothing in it is refused."""
+
+
+def noting_given(command: Callable[P, Result]) -> Callable[P, Result]:
+    @wraps(command)
+    def front(*subject: P.args, **options: P.kwargs) -> Result:
+        names = (ALIASES.get(name, name) for name, value in options.items() if value is not None)
+        token = given.set(frozenset(names))
+        try:
+            return command(*subject, **options)
+        finally:
+            given.reset(token)
+
+    return front
 
 
 def chosen(options: VerifyOptions) -> dict[str, Any]:
-    """The options that differ from their defaults."""
-    return _unlike(options, VerifyOptions())
-
-
-def flagged(options: VerifyOptions) -> dict[str, Any]:
-    """Those that do not come from the config file, which may serve other commands too."""
-    log.disabled, was = True, log.disabled  # The file's notices have been given once.
-    try:
-        return _unlike(options, parse(VerifyOptions, {"config": options.config}))
-    finally:
-        log.disabled = was
-
-
-def _unlike(options: VerifyOptions, other: VerifyOptions) -> dict[str, Any]:
-    return {name: value for name, value in vars(options).items() if value != getattr(other, name)}
+    """The options that were named, or that differ from their defaults."""
+    named, defaults = given.get(), vars(VerifyOptions())
+    return {k: value for k, value in vars(options).items() if k in named or value != defaults[k]}
 
 
 def refuse_misplaced(options: VerifyOptions) -> None:
-    flags = flagged(options)
-    for name in flags.keys() & NOT_OFFERED:
+    flags = given.get()
+    for name in flags.intersection(NOT_OFFERED):
         raise SuperchipError(f"This command has no option {flag(name)}. `superchip run` has.")
     refuse_together(options, "record", "check")
     refuse_together(
@@ -68,7 +75,7 @@ def refuse_misplaced(options: VerifyOptions) -> None:
             raise SuperchipError(
                 f"A plan is proved in functional mode. Drop --mode {options.mode}."
             )
-        if timed := [name for name in flags if name not in PROOF]:
+        if timed := sorted(flags.difference(PROOF)):
             raise SuperchipError(
                 f"{flag(timed[0])} bears only on a timed run. Drop it, or give --record FILE."
             )

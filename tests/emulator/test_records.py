@@ -122,8 +122,11 @@ def test_check_takes_what_may_vary_and_refuses_what_contradicts(recorded, tiny):
     assert min(change.change for change in slower.timing_changes) > 0
     assert check(tiny(**MLA)).passed
     assert not check(tiny(**MLA, routed_scaling_factor=1.01)).passed
+    assert emulator.verify(**slower.inputs).timing_changes == slower.timing_changes
     with pytest.raises(emulator.SuperchipError, match="--tp contradicts"):
-        check(tp=4)
+        check(tensor_parallel_size=4)
+    with pytest.raises(emulator.SuperchipError, match="gh200 has 1"):
+        check(chip="gh200")  # Named, it counts although it is the default.
 
 
 def test_a_record_moves_with_the_files_that_it_names(tiny, tmp_path, monkeypatch):

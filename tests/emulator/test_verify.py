@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import emulator
+from emulator.commands.graph import kernel_digest
 from emulator.verification import rig, ties
 from emulator.verification.script import STEP_TOKENS, seeded_cases, steps
 from parallelism.plan import Plan
@@ -16,6 +17,8 @@ from runtime.graph.graph import Block
 from runtime.models.catalog import find_model
 from runtime.weights.seeded import SeededWeights
 from tests.support import DEEPSEEK, FIXTURES, MLA, MOE, RACK, WINDOWED
+
+EXAMPLES = FIXTURES.parents[1] / "examples"
 
 
 def verify(model, provider="numpy", **options):
@@ -217,6 +220,21 @@ def test_a_stale_cache_row_is_located(tiny, provider, wrap_kernel):
     assert place_of(verify(tiny(), provider, tp=2)) == ("decode", 1, "attention", [1])
 
 
+def test_a_users_kernel_that_is_wrong_only_when_sharded_is_located(tiny, device, tmp_path):
+    source = (EXAMPLES / "swiglu.wgsl").read_text()
+    first_ranks_up = "up[at - line % shape.ranks * shape.input_stride]"
+    (file := tmp_path / "swiglu.wgsl").write_text(source.replace("up[at]", first_ranks_up))
+    patch = json.loads((EXAMPLES / "swiglu.patch.json").read_text())
+    patch["addKernels"][0]["kernel"]["digest"] = kernel_digest(file)
+    patch["set"][0]["layers"] = [12]  # Past a miniature's usual depth.
+    (tmp_path / "patch.json").write_text(json.dumps(patch))
+
+    options = {"patch": tmp_path / "patch.json", "miniature": True, "isl": 2, "osl": 1}
+    model = tiny(num_hidden_layers=40)
+    assert verify(model, "wgpu", tp=1, **options).passed
+    assert place_of(verify(model, "wgpu", tp=2, **options)) == ("prefill", 12, "activation", [1])
+
+
 @pytest.mark.parametrize("factor", [1.001, np.nan])
 def test_a_fault_of_the_fused_kernels_alone_is_called_so(tiny, device, wrap_kernel, factor):
     def skew(kernel, chunks, execute, watch):
@@ -323,6 +341,15 @@ def test_a_config_file_may_hold_options_of_other_commands(tiny, tmp_path):
     assert len(verify(tiny(), config=config, all_plans=True, gpus=2).checks) == 3
     with pytest.raises(emulator.SuperchipError, match="no option --html"):
         verify(tiny(), html="page.html")
+
+
+def test_what_a_graphs_session_sets_is_not_taken_for_a_flag(tiny, tmp_path):
+    model, graph = tiny(), tmp_path / "graph.json"
+    session = {"session": {"decodeLoop": {"batchSize": 4}}}
+    graph.write_text(json.dumps(emulator.export_graph(model) | session))
+    result = verify(model, graph=graph, tp=2)
+    assert result.passed
+    assert emulator.verify(**result.inputs) == result
 
 
 def test_help_has_an_example(superchip):
