@@ -8,7 +8,11 @@ from runtime.store.allocation import Allocation, Tier
 from runtime.store.store import Store
 
 
-def host_use(store: Store, kernels: list[tuple[Pool, Kernel]]) -> HostUse:
+def host_use(
+    store: Store, kernels: list[tuple[Pool, Kernel]], drafter: Kernel | None = None
+) -> HostUse:
+    """A draft model is charged to the first stage of the first pool."""
+    every = [kernel for _, kernel in kernels] + ([drafter] if drafter else [])
     held = [allocation for allocation in store.live if allocation.tier is not None]
     stats = StoreStats(
         total_chunks=len(held),
@@ -23,20 +27,26 @@ def host_use(store: Store, kernels: list[tuple[Pool, Kernel]]) -> HostUse:
         spill_peak_bytes=store.peaks[Tier.DISK],
         eviction_count=store.evictions,
         total_bytes_evicted=store.evicted_bytes,
-        partition_stats=[part for pool, kernel in kernels for part in _partitions(pool, kernel)],
+        partition_stats=[
+            part
+            for index, (pool, kernel) in enumerate(kernels)
+            for part in _partitions(pool, kernel, None if index else drafter)
+        ],
     )
     return HostUse(
         stats,
-        sum(kernel.collective_seconds for _, kernel in kernels),
-        sum(kernel.copy_seconds for _, kernel in kernels),
+        sum(kernel.collective_seconds for kernel in every),
+        sum(kernel.copy_seconds for kernel in every),
     )
 
 
-def _partitions(pool: Pool, kernel: Kernel) -> list[PartitionStats]:
+def _partitions(pool: Pool, kernel: Kernel, drafter: Kernel | None) -> list[PartitionStats]:
     """A buffer serves all GPUs of its stage, in every replica, and is divided evenly among them."""
     plan, stages = pool.program.plan, []
     for stage in range(plan.pp):
-        held = [a for a in kernel.allocator.live if a.stage == stage and a.tier is not None]
+        own = [a for a in kernel.allocator.live if a.stage == stage]
+        own += drafter.allocator.live if drafter and stage == 0 else []
+        held = [a for a in own if a.tier is not None]
         stages.append((_bytes(held, Tier.VRAM), _bytes(held, Tier.RAM, Tier.DISK), len(held)))
     partitions = []
     for gpu in range(plan.gpus):
