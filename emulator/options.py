@@ -53,7 +53,9 @@ def option(panel: str, text: str, default: Any = None) -> Any:
 class DeploymentOptions:
     """What `run`, `simulate` and `plan` share."""
 
-    model: str | Path = field(metadata={"help": "A Hugging Face id, a folder or a config.json."})
+    model: str | Path = field(
+        metadata={"help": "A Hub id, folder, config.json or Doppler manifest."}
+    )
 
     gpus: Degree | None = option("Cluster", "Repeat the profile up to this size; --dp fills it.")
 
@@ -75,7 +77,7 @@ class DeploymentOptions:
     weights: Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4"] | None = option(
         "Engine", "Emulated weight format (default: the checkpoint's)."
     )
-    kv: Literal["bf16", "fp8"] | None = option(
+    kv: Literal["bf16", "fp8", "f32"] | None = option(
         "Engine", "Emulated KV cache format (default: the checkpoint's)."
     )
     max_num_seqs: Degree | None = option("Engine", "Running requests in an attention group.")
@@ -125,7 +127,9 @@ class DeploymentOptions:
 
 @dataclass(frozen=True)
 class ReportOptions:
-    config: str | Path | None = option("Files", "These options as TOML or JSON; flags win.")
+    config: str | Path | None = option(
+        "Files", "These options as TOML or JSON, or a Doppler config."
+    )
     save: str | Path | None = option("Files", "Write the result as JSON.")
     html: str | Path | None = option("Files", "Write the report as one page that works offline.")
     figures: str | Path | None = option("Files", "A folder for its figures, as PNG and SVG.")

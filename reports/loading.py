@@ -9,7 +9,7 @@ from reports.comparison import Reportable
 from reports.records import Document, RunResult, SimulationResult
 from reports.search import PlanResult
 from reports.verification import SavedRun
-from topologies.documents import read_text, validating
+from topologies.documents import MAX_DATA_BYTES, read_text, validating
 from topologies.errors import SuperchipError
 
 Kind = TypeVar("Kind", bound=Document)
@@ -34,7 +34,7 @@ def _read(
     path: Path, kinds: tuple[type[Kind], ...], way_out: str
 ) -> tuple[type[Kind], dict[str, Any]]:
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(read_text(path, MAX_DATA_BYTES))
     except (ValueError, RecursionError) as error:
         raise SuperchipError(f"{path} is not valid JSON: {error}. {way_out}") from error
     schema = document.get("schema") if isinstance(document, dict) else None

@@ -10,15 +10,25 @@ from typing import Any
 from pydantic import ValidationError
 
 from topologies.errors import SuperchipError
+from topologies.units import format_bytes
+
+MAX_DOCUMENT_BYTES = 64 * 10**6
+MAX_DATA_BYTES = 2 * 10**9
+"""For tables and saved results."""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        size = path.stat().st_size if path.is_file() else 0
+        with path.open(encoding="utf-8-sig") as file:  # A pipe has no size, and may have no end.
+            text = "" if size > limit else file.read((size or limit) + 1)
     except OSError as error:
         raise SuperchipError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise SuperchipError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    if max(size, len(text)) > limit:
+        raise SuperchipError(f"{path} is over the limit of {format_bytes(limit)}.")
+    return text
 
 
 def read_document(path: Path) -> dict[str, Any]:

@@ -38,6 +38,7 @@ MXFP4 = DType("mxfp4", 4 + 8 / 32, "fp4")
 Q4K = DType("int4", 144 * 8 / 256, block=256)
 
 FORMATS = {
+    "f32": F32,
     "bf16": BF16,
     "fp8": FP8,
     "nvfp4": NVFP4,

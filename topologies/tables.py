@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pydantic_core import from_json
 
 from topologies.cells import parse_dates, parse_number, parse_whole_numbers
-from topologies.documents import read_text
+from topologies.documents import MAX_DATA_BYTES, read_text
 from topologies.errors import SuperchipError
 
 T = TypeVar("T")
@@ -125,7 +125,7 @@ class Table:
 
 def read_table(path: Path, known: Iterable[str], otherwise: str) -> Table:
     """The header is the first line that has one of the `known` columns."""
-    text = read_text(path)
+    text = read_text(path, MAX_DATA_BYTES)
     keys = set(map(_key, known))
     if re.match(r"\s*\[\s*\{", text):
         raise SuperchipError(f"{path} is one JSON array. Write each object on a line of its own.")

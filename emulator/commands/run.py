@@ -86,13 +86,13 @@ def generation(
     try:
         weights = assets.weights()
         kernels = [(pool, load(pool.program, weights)) for pool in deployment.pools]
-        drafts = None
+        drafts = draft_kernel = None
         if shape := deployment.decode.speculation:
             drafts = Drafts(NgramDrafter(shape.paths), shape.depth)
             if shape.program and drafter and draft_assets:
                 common_tokens = min(m.config.vocabulary for m in (setup.model, drafter))
-                kernel = load(shape.program, draft_assets.weights())
-                drafts.drafter = ModelDrafter(kernel, shape.paths, common_tokens)
+                draft_kernel = load(shape.program, draft_assets.weights())
+                drafts.drafter = ModelDrafter(draft_kernel, shape.paths, common_tokens)
         load_seconds = perf_counter() - started
         total = int(workload.trace.prompts.sum() + workload.trace.outputs.sum()) - len(prompts)
         session = ValueSession(
@@ -107,7 +107,8 @@ def generation(
         service = Service(deployment, workload, session=session)
         service.run()
         # The store is NumPy's if the model fell to that.
-        host, statistics = host_use(kernels[0][1].allocator.store, kernels), provider.statistics()
+        host = host_use(kernels[0][1].allocator.store, kernels, draft_kernel)
+        statistics = provider.statistics()
     finally:
         provider.shutdown()
 

@@ -6,7 +6,7 @@ from struct import Struct
 
 import numpy as np
 
-from emulator.cost.pricing import TABLED, Load, PricedProgram
+from emulator.cost.pricing import TABLED, Load, PricedProgram, Table
 from emulator.cost.roofline import Array
 from emulator.cost.terms import Routes, Term, Traffic
 from runtime.graph.work import Measure
@@ -44,6 +44,7 @@ class Ledger:
         self._sums = np.zeros(len(Measure))
         self._counts: dict[Measure, Counter[float]] = {measure: Counter() for measure in TABLED}
         self._routed: dict[Term, Account] = {}
+        self._expected: dict[Term, Table] = {}
 
     def note(self, load: Load, steps: int = 1) -> None:
         """That many steps, whose contexts are on average the load's."""
@@ -61,8 +62,8 @@ class Ledger:
             account.seconds += seconds
             account.carry(traffic, 1)
             if priced.delays(term):
-                expected = term.parts(np.array(float(load[term.per]))).seconds
-                extra[stage] += seconds - len(term.layers) * float(expected)
+                expected = self._expected.setdefault(term, Table([term]))
+                extra[stage] += seconds - expected[int(load[term.per])]
         return extra
 
     def steps(self) -> int:

@@ -133,6 +133,8 @@ def test_a_model_that_drafts_for_itself_is_always_right_and_takes_the_simulated_
     ran = run(model, **options)
     simulated = emulator.simulate(model, chip="gb200-nvl72", acceptance_rate=1, **options)
     assert ran.speculation == simulated.speculation
+    held = sum(gpu.vram_allocated_bytes for gpu in ran.stats.gpu_stats)
+    assert held == ran.stats.vram_store.total_allocated_bytes
     assert (ran.speculation.tokens_per_step, ran.speculation.acceptance_rate) == (4, 1)
     assert ran.metrics.model_dump() == pytest.approx(simulated.metrics.model_dump(), rel=1e-9)
 

@@ -45,6 +45,17 @@ def test_the_gpu_family_with_large_tiles_wide_rows_and_split_keys(device):
     assert same(actual, unsharded_logits(graph, lengths=[1030]))
 
 
+@pytest.mark.parametrize("rows", [3, 7, 13, 40])
+def test_the_gpu_family_with_teams_that_divide_the_inputs(device, rows):
+    graph = tiny_graph(num_hidden_layers=1, hidden_size=520, intermediate_size=600)
+    kernel, plain = (
+        compiled(shard(graph, Plan(tp=2)), gpu_family(device)),
+        compiled(shard(graph, Plan())),
+    )
+    chunks = [Chunk([row % 37 for row in range(rows)], 0, list(range(10)))]
+    assert same(*(each.execute(chunks, logits=True).logits for each in (kernel, plain)))
+
+
 @pytest.mark.parametrize("fields", SHAPES.values(), ids=SHAPES)
 def test_every_op_has_an_unfused_kernel(device, fields):
     graph = tiny_graph(**fields)

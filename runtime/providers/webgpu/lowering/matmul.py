@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from runtime.graph.collectives import AllReduce
@@ -12,6 +13,9 @@ from runtime.providers.webgpu.lowering import rowwise
 from runtime.providers.webgpu.recorder import Recorder
 from runtime.providers.webgpu.weights import Window
 from topologies.units import ceil_div
+
+PROCESSORS = 132
+"""An H100's, for which the tiles are tuned. WebGPU does not tell a GPU's own number."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Tile:
     """In `matmul_direct`, the threads that share a weight row."""
     depth: int = 0
     """In `matmul_shared`, the inputs that are staged at once."""
+    each: tuple[int, int] = (4, 4)
+    """In `matmul_shared`, a thread's rows and weight rows."""
 
 
 def choose_tile(
@@ -34,16 +40,29 @@ def choose_tile(
     """For a product that is repeated over `weight_rows` in all, counting every rank's."""
     if r.cpu:
         return Tile("matmul_direct", 4 if rows > 1 else 1, weight_rows=16 * 8, threads=8)
-    if rows > 16:
-        if large and rows >= 64 and rows * weight_rows >= 64 * 128 * 132:  # enough to fill a GPU
-            return Tile("matmul_shared", 64, 128, depth=16)
-        return Tile("matmul_shared", 32, 64, depth=32)
+    if rows > 4:
+        return _shared_tile(rows, inputs, weight_rows, large)
     # Each lane gets a few 16-byte loads of a row; fewer where the rows alone leave the GPU idle.
     loads = padded(inputs) // 8
     per_thread = 4 if weight_rows >= 4096 and (rows > 1 or loads < 256) else 2
     per_lane = 4 if weight_rows * loads >= 2**20 else 2
-    lanes = min(max(1 << (ceil_div(loads, per_lane) - 1).bit_length(), 8), 128)
-    return Tile("matmul_direct", min(rows, 4), 128 // lanes * per_thread, lanes=lanes)
+    # Adding up the lanes costs more with each row.
+    most_lanes = 32 if rows > 1 and weight_rows > 4096 else 128
+    lanes = min(max(1 << (ceil_div(loads, per_lane) - 1).bit_length(), 8), most_lanes)
+    return Tile("matmul_direct", rows, 128 // lanes * per_thread, lanes=lanes)
+
+
+def _shared_tile(rows: int, inputs: int, weight_rows: int, large: bool) -> Tile:
+    """The largest that fills the GPU. Smaller ones divide the inputs among teams of threads."""
+    shared, outputs = partial(Tile, "matmul_shared"), rows * weight_rows
+    if rows <= 16:
+        return shared(8, 32, depth=128) if rows <= 8 else shared(16, 32, 256, depth=128)
+    if large and rows >= 64 and outputs >= 64 * 128 * PROCESSORS:
+        return shared(64, 128, depth=16, each=(8, 8))
+    if inputs < 512 or outputs >= 32 * 64 * 4 * PROCESSORS:
+        return shared(32, 64, depth=32)
+    threads = 128 if outputs >= 32 * 32 * 4 * PROCESSORS else 256
+    return shared(32, 32, threads, depth=64, each=(8, 4))
 
 
 def multiply(
