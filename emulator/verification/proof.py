@@ -37,16 +37,12 @@ MAX_LOGITS = 500_000_000
 
 
 def prove(options: VerifyOptions) -> VerificationResult:
-    texts = [options.prompt] if isinstance(options.prompt, str) else options.prompt or []
-    check_prompts(options, texts)
+    check_prompts(options, _texts(options))
     real = model_of(options)
     provider = open_provider(options.provider, host_budgets(options))
     provider.shutdown()
     provider.check([op for op, _ in real.graph().ops(Op)])
-    limit = options.max_model_len or real.config.max_length
-    isl = options.isl or max(min(LONGEST_PROMPT, limit // 2), 1)
-    osl = options.osl or max(min(OUTPUTS, limit - isl), 1)
-    plans, unfit = plans_to_prove(options, real, isl + osl)
+    plans, unfit = plans_to_prove(options, real, sum(_lengths(options, real)))
 
     def requests(sharding: Sharding) -> int:
         return max(2 * sharding.groups + 1, options.requests or 0)
@@ -61,25 +57,17 @@ def prove(options: VerifyOptions) -> VerificationResult:
     progress, several = reporter.get(), len(plans) > 1
     for shardings in by_depth.values():
         model, assets = executed(options, real, shardings[0].stages)
-        vocabulary, count = model.config.vocabulary, max(map(requests, shardings))
-        _check_size(count + len(texts), isl, osl, vocabulary)
-        prompts = [assets.tokenizer.encode(text, chat=options.chat) for text in texts]
-        _check_prompts(prompts, vocabulary)
-        _check_length(max([isl, *map(len, prompts)]), osl, limit)
-        cases = [Case(prompt + [0] * (osl - 1), len(prompt)) for prompt in prompts]
-        cases += seeded_cases(count, isl, osl, vocabulary, options.seed)
-
+        own, seeded = _cases(options, model, assets, max(map(requests, shardings)))
         bench = workbench(options, model, assets, options.provider or provider.name)
+        sampler = Sampler(temperatures(options, len(own + seeded)), options.seed)
         with silent() if several else nullcontext():
-            expected = generate(
-                bench, cases, Sampler(temperatures(options, len(cases)), options.seed)
-            )
+            expected = generate(bench, own + seeded, sampler)
             for sharding in shardings:
                 if several:
                     progress("Proving plans", len(checks), len(plans))
-                own = cases[: len(prompts) + requests(sharding)]
+                cases = own + seeded[: requests(sharding)]
                 checks[sharding] = compare(
-                    bench, sharding, plans[sharding], own, expected, options.tolerance
+                    bench, sharding, plans[sharding], cases, expected, options.tolerance
                 )
     return VerificationResult(
         inputs={k: v for k, v in inputs_of(options).items() if k in PROOF} | {"mode": "functional"},
@@ -118,23 +106,36 @@ def basis(options: RunOptions, judge: str, tolerance: float) -> str:
     return f"{compared} The weights are seeded." if options.random_weights else compared
 
 
-def _check_size(requests: int, isl: int, osl: int, vocabulary: int) -> None:
+def _texts(options: VerifyOptions) -> list[str]:
+    return [options.prompt] if isinstance(options.prompt, str) else options.prompt or []
+
+
+def _lengths(options: VerifyOptions, model: Model) -> tuple[int, int]:
+    """Of the longest seeded prompt, and of each output."""
+    limit = options.max_model_len or model.config.max_length
+    isl = options.isl or max(min(LONGEST_PROMPT, limit // 2), 1)
+    return isl, options.osl or max(min(OUTPUTS, limit - isl), 1)
+
+
+def _cases(
+    options: VerifyOptions, model: Model, assets: Assets, count: int
+) -> tuple[list[Case], list[Case]]:
+    """The user's, and `count` seeded ones."""
+    (isl, osl), vocabulary = _lengths(options, model), model.config.vocabulary
+    prompts = [assets.tokenizer.encode(text, chat=options.chat) for text in _texts(options)]
+    if not all(prompts):
+        raise SuperchipError("A --prompt has no tokens. Give some text.")
+    if any(max(prompt) >= vocabulary for prompt in prompts):
+        raise SuperchipError(f"The tokenizer gives ids beyond the vocabulary of {vocabulary:,}.")
+    longest, requests = max([isl, *map(len, prompts)]), count + len(prompts)
+    if longest + osl > (limit := options.max_model_len or model.config.max_length):
+        raise SuperchipError(
+            f"{longest:,} tokens in and {osl:,} out are longer than --max-model-len, {limit:,}."
+        )
     if requests * (isl + osl) > MAX_TOKENS or requests * osl * vocabulary > MAX_LOGITS:
         raise SuperchipError(
             f"{requests:,} requests of {isl:,} tokens in and {osl:,} out are past verify's limits "
             f"of {MAX_TOKENS:,} tokens and {MAX_LOGITS:,} logits. Lower --requests, --isl or --osl."
         )
-
-
-def _check_prompts(prompts: list[list[int]], vocabulary: int) -> None:
-    if not all(prompts):
-        raise SuperchipError("A --prompt has no tokens. Give some text.")
-    if any(max(prompt) >= vocabulary for prompt in prompts):
-        raise SuperchipError(f"The tokenizer gives ids beyond the vocabulary of {vocabulary:,}.")
-
-
-def _check_length(isl: int, osl: int, limit: int) -> None:
-    if isl + osl > limit:
-        raise SuperchipError(
-            f"{isl:,} tokens in and {osl:,} out are longer than --max-model-len, {limit:,}."
-        )
+    own = [Case(prompt + [0] * (osl - 1), len(prompt)) for prompt in prompts]
+    return own, seeded_cases(count, isl, osl, vocabulary, options.seed)
