@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from emulator.emulation import emulation_options
-from emulator.options import ALIASES, DeploymentOptions, flag
+from emulator.options import ALIASES, DeploymentOptions, flag, leaves
 from emulator.subject import session_options
 from runtime.execution.files import runtime_parts
 from topologies.documents import read_document, validating
@@ -61,6 +61,12 @@ def _named(kind: Any, given: dict[str, Any], where: str) -> dict[str, Any]:
         if name not in known:
             hint = did_you_mean(flag(name), map(flag, known))
             raise SuperchipError(f"This command has no option {flag(name)}{where}.{hint}")
+        if isinstance(value, bool) and bool not in leaves(known[name].type):
+            raise SuperchipError(f"{flag(name)} needs a value{where}, not {value}.")
+        if name != "prompt" and "\0" in "".join(
+            map(str, value if type(value) is list else [value])
+        ):
+            raise SuperchipError(f"{flag(name)} has a NUL character{where}.")
         if isinstance(value, str) and "Literal" in str(known[name].type):
             value = value.lower()
         if value is not None and named.setdefault(name, value) is not value:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import signal
 import sys
 from typing import Annotated, Any
 
@@ -86,11 +87,13 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Show saved results, side by side if there are several."""
+    from emulator.commands.report import rendering_saved
     from reports.summaries import show_record
 
     record = emulator.report(*results, html=html, figures=figures)
     if as_json or not html:
-        emit(record, as_json, lambda: show_record(record))
+        with rendering_saved(*results):
+            emit(record, as_json, lambda: show_record(record))
 
 
 @app.command(epilog="Example: superchip chips gb200-nvl72")
@@ -125,6 +128,8 @@ for more in (verify, graph, bench):
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # As Ctrl-C does, it unwinds: workers are stopped, and spill files and drafts removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     notices = logging.StreamHandler()
     notices.setFormatter(logging.Formatter("Note: %(message)s"))
     logging.getLogger("superchip").addHandler(notices)

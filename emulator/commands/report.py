@@ -1,5 +1,7 @@
 """`superchip report`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from emulator.commands import common
@@ -24,5 +26,19 @@ def report(
         for result in results
     ]
     record = compare(named) if len(named) > 1 else named[0][1]
-    common.write_pages(record, html, figures)
+    with rendering_saved(*(name for name, _ in named)):
+        common.write_pages(record, html, figures)
     return record
+
+
+@contextmanager
+def rendering_saved(*names: str) -> Iterator[None]:
+    """An edited file can pass for a record, and yet hold values that no run gives together."""
+    try:
+        yield
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        if not (files := " or ".join(filter(None, names))):
+            raise
+        raise SuperchipError(
+            f"Cannot show the values in {files} ({error!r:.80}). If it was edited, save it anew."
+        ) from error

@@ -96,7 +96,7 @@ def _point(goal: Goal, offer: Offer, best: Offer) -> dict[str, Any]:
         "ttft_ms": offer.ttft / MS,
         "tpot_ms": offer.tpot / MS,
         "tokens_per_s_per_gpu": offer.requests_per_second * goal.osl / offer.gpus,
-        "tokens_per_s_per_user": 1 / offer.tpot,
+        "tokens_per_s_per_user": 1 / offer.tpot if offer.tpot else 0.0,
         "meets_limits": offer.strain <= 1,
         "verdict": verdict(goal, offer, best),
     }

@@ -17,7 +17,7 @@ from runtime.providers.webgpu.memory import (
     WgpuMemory,
     is_out_of_memory,
 )
-from runtime.providers.webgpu.native import Command, Mapper, record
+from runtime.providers.webgpu.native import LOST, Command, Mapper, record
 from runtime.providers.webgpu.shaders import GRID_WIDTH, Shader
 from topologies.errors import SuperchipError
 from topologies.units import ceil_div
@@ -126,10 +126,12 @@ class Device:
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """Report a full device as the user's problem, not as a crash."""
+        """Report a full or lost device as the user's problem, not as a crash."""
         try:
             yield
         except wgpu.GPUError as error:
+            if "device is lost" in str(error):
+                raise SuperchipError(LOST) from error
             if not is_out_of_memory(error):
                 raise
             raise SuperchipError(

@@ -15,6 +15,8 @@ from wgpu.backends.wgpu_native._ffi import ffi, lib
 from runtime.store.allocation import Bytes
 from topologies.errors import SuperchipError
 
+LOST = "The wgpu device was lost. Try again, or use --provider numpy."
+
 
 class Command(NamedTuple):
     pipeline: Any
@@ -84,5 +86,5 @@ class Mapper:
         if isinstance(self._statuses[-1], BaseException):
             raise self._statuses[-1]
         if self._statuses[-1] != lib.WGPUMapAsyncStatus_Success:
-            raise SuperchipError("The wgpu device was lost. Try again, or use --provider numpy.")
+            raise SuperchipError(LOST)
         return ffi.buffer(lib.wgpuBufferGetMappedRange(handle, 0, size), size)
