@@ -31,8 +31,8 @@ def _parts(result: VerificationResult) -> Iterator[RenderableType]:
         ]
     )
     yield ""
-    header = ("Plan", "GPUs", "Tokens", "Logit error", "Near-ties", "Values")
-    yield table(header, map(_row, result.checks), left=(0, 5))
+    header = ("Plan", "GPUs", "Tokens", "Experts", "Logit error", "Near-ties", "Values")
+    yield table(header, map(_row, result.checks), left=(0, 6))
     for check in result.checks:
         if check.faults:
             yield Text(f"\n{layout(check.plan)}", "bold")
@@ -56,6 +56,7 @@ def _row(check: Check) -> tuple[str, ...]:
         layout(check.plan),
         f"{check.plan.gpus:,}",
         f"{check.compared_tokens:,}",
+        "-" if check.experts_reached is None else f"{check.experts_reached:.0%}",
         "-" if check.max_logit_error is None else f"{check.max_logit_error:.1e}",
         f"{check.near_tie_tokens + check.near_tie_experts:,}",
         "ok" if check.passed else "WRONG",

@@ -44,6 +44,8 @@ class Check(Record):
     near_tie_tokens: int
     near_tie_experts: int
     """Choices that fell the other way, and that the tolerance explains."""
+    experts_reached: float | None = None
+    """In a proof, the share of all layers' experts that got a token. No other was checked."""
     faults: list[str]
     """What is wrong, in words. Empty if it passed."""
     divergence: Divergence | None = None

@@ -13,6 +13,7 @@ from emulator.verification.script import Answer, Case, answers
 from emulator.verification.ties import nearly_best, relative_error
 from reports.records import PlanRecord
 from reports.verification import Check, Divergence, off_by
+from runtime.graph.tensors import Split
 
 ONLY_FUSED = (
     "With a kernel for each op every value is right, so only the fused kernels, which `run` uses, "
@@ -30,6 +31,7 @@ class Tally:
     error: float = 0.0
     token_ties: int = 0
     expert_ties: int = 0
+    experts_reached: float | None = None
     faults: list[str] = field(default_factory=list)
 
     def logits_agree(self, request: int, output: int, error: float) -> bool:
@@ -51,6 +53,7 @@ class Tally:
             compared_tokens=self.tokens,
             near_tie_tokens=self.token_ties,
             near_tie_experts=self.expert_ties,
+            experts_reached=self.experts_reached,
             faults=self.faults,
             divergence=divergence,
         )
@@ -68,6 +71,9 @@ def compare(
     with bench.rig(sharding) as rig:
         actual = answers([(step, rig.execute(step)) for step in rig.steps(cases)])
     tally, judges = Tally(tolerance), dict(enumerate(expected))
+    if experts := max(bench.graph.counts(Split.EXPERTS), default=0):
+        layers = np.concatenate([answer.routes for answer in actual]).swapaxes(0, 1)
+        tally.experts_reached = sum(len(np.unique(ids)) for ids in layers) / len(layers) / experts
 
     rerouted = [r for r, answer in enumerate(actual) if (answer.routes != judges[r].routes).any()]
     if rerouted:

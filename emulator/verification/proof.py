@@ -45,7 +45,9 @@ def prove(options: VerifyOptions) -> VerificationResult:
     plans, unfit = plans_to_prove(options, real, sum(_lengths(options, real)))
 
     def requests(sharding: Sharding) -> int:
-        return max(2 * sharding.groups + 1, options.requests or 0)
+        """Two for each group, and enough for each expert to expect several tokens."""
+        for_experts = real.config.experts // max(2 * real.config.top_k, 1)
+        return max(2 * sharding.groups + 1, for_experts + 1, options.requests or 0)
 
     # A deep pipeline needs a deeper miniature, which has a reference of its own.
     by_depth: dict[int, list[Sharding]] = {}

@@ -27,11 +27,15 @@ def miniature(model: Model, stages: int = 1) -> Model:
     sizes = {name: min(size, CAPS[name]) for name in CAPS if (size := getattr(real, name))}
     for name in ("ffn", "expert_ffn", "shared_ffn"):
         sizes[name] = _shrunk(getattr(real, name), max(FFN, real.heads), real.heads)
+    # Seeded embeddings are small. Attention would drown them, and all tokens would route alike.
+    # But a tied head answers a loud token with that same token.
+    loudness = 1 if real.tied else sizes["hidden"] ** 0.5
     config = real.model_copy(
         update={
             **sizes,
             **_heads(real),
             "vocabulary": _shrunk(real.vocabulary, max(VOCABULARY, real.heads), real.heads),
+            "embedding_multiplier": real.embedding_multiplier * loudness,
             "layers": layers,
             "layer_types": real.layer_types[:layers],
         }

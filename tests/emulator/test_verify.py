@@ -132,6 +132,13 @@ def test_all_plans_are_the_legal_ones_each_once(tiny, kernels):
     assert len(kernels) == len(legal) + 1  # and the reference
 
 
+def test_most_experts_get_a_token_and_the_share_is_reported(tiny):
+    (check,) = verify("Qwen/Qwen3-30B-A3B", miniature=True, tp=1).checks
+    assert check.experts_reached > 0.8
+    (check,) = verify(tiny(**MOE | {"num_local_experts": 64}), tp=1, isl=1, osl=1).checks
+    assert check.experts_reached < 0.6  # 18 tokens, each with two choices
+
+
 def test_all_plans_leaves_out_those_that_the_real_shape_does_not_fit():
     options = {"chip": "h100-sxm", "gpus": 2, "weights": "fp8", "isl": 2, "osl": 1}
     result = verify("meta-llama/Llama-3.1-70B", miniature=True, **options)
