@@ -66,8 +66,10 @@ class Overheads(Part):
     """The same again in each layer that has experts."""
     eager_us: float = _coefficient(30, 0, 1e3, 30)
     """Host time to launch a kernel outside a CUDA graph, as in every step with prompts."""
-    eager_latent_us: float = _coefficient(100, 0, 1e4, 400)
-    """The same for the many small calls around each per-head projection of latent attention."""
+    eager_latent_us: float = _coefficient(200, 0, 1e4, 800)
+    """The same for a layer's many small calls that expand latent attention for a prompt."""
+    eager_recurrent_us: float = _coefficient(200, 0, 1e4, 800)
+    """The same for a layer's calls that take a prompt through linear attention, chunk by chunk."""
     intake_ms: float = _coefficient(15, 0, 1e4, 30)
     """From the client to the scheduler and back."""
     queue_steps: float = _coefficient(1, 0, 100, 2)

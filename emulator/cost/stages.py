@@ -37,12 +37,9 @@ def stage_terms(
                     work = replace(work, flops=work.flops * queries)
                 price = _host_copy if work.category == "host" else _kernel
                 terms += price(op, block.layers, work, cost, placement.plan)
-    engine = cost.tuning.overheads
-    launch, latent = (
-        us * US * cost.compute_scale for us in (engine.eager_us, engine.eager_latent_us)
-    )
     stall = StallTerm(
-        graph.first.ops[0], (OUTSIDE,), "overhead", Measure.PREFILL, launch, latent, terms
+        *(graph.first.ops[0], (OUTSIDE,), "overhead", Measure.PREFILL),
+        *(cost.tuning.overheads, cost.compute_scale, terms),
     )
     return [stall, *terms]
 
