@@ -90,7 +90,9 @@ def by_kernel(kernel, chunks):
     _, shape = kernel._fit(chunks, 2048)[-1]
     bound, device, alike = kernel._bind(shape), open_device(), defaultdict(list)
     for dispatch, command in zip(bound._dispatches, bound._commands, strict=True):
-        alike[dispatch.node.op.name, dispatch.shader.template].append(command)
+        # The experts' kernels pass a list of jobs along, so they cannot be repeated apart.
+        op = dispatch.node.op.name
+        alike[op, "" if op == "experts" else dispatch.shader.template].append(command)
     times = {}
     for name, commands in alike.items():
         repeats = max(256 // len(commands), 1)

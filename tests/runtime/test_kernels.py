@@ -47,7 +47,7 @@ def test_the_gpu_family_with_large_tiles_wide_rows_and_split_keys(device):
 
 @pytest.mark.parametrize("rows", [3, 7, 13, 40])
 def test_the_gpu_family_with_teams_that_divide_the_inputs(device, rows):
-    graph = tiny_graph(num_hidden_layers=1, hidden_size=520, intermediate_size=600)
+    graph = tiny_graph(num_hidden_layers=1, hidden_size=520, intermediate_size=8200, head_dim=128)
     kernel, plain = (
         compiled(shard(graph, Plan(tp=2)), gpu_family(device)),
         compiled(shard(graph, Plan())),

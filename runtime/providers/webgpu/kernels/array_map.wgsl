@@ -11,6 +11,9 @@ fn careful_tanh(v: f32) -> f32 {
     let small = exp(-2.0 * abs(v));
     return select(1.0, -1.0, v < 0.0) * (1.0 - small) / (1.0 + small);
 }
+
+// By its bits, as drivers turn a comparison with zero into a maximum, which loses NaN.
+fn is_negative(v: f32) -> bool { return bitcast<i32>(v) <= -0x800000; }
 % endblock
 % block body
     % for view in views
@@ -24,7 +27,7 @@ fn careful_tanh(v: f32) -> f32 {
         "Sub": "a - b",
         "Mul": "a * b",
         "Div": "a / b" if word == "f32" else "select(a / b, 0, b == 0)",
-        "Relu": "select(a, 0, a < 0)",
+        "Relu": "select(a, 0, is_negative(a))" if word == "f32" else "max(a, 0)",
         "Sigmoid": "sigmoid(a)",
         "Tanh": "careful_tanh(a)",
         "Transpose": "a",

@@ -15,6 +15,8 @@ from topologies.units import ceil_div
 
 GPU_KEYS = 256
 """Keys that a workgroup scores at once, one for each thread."""
+WIDE_WORDS, WIDE_KEYS = 256, 64
+"""With entries this wide, even a short context repays the dispatch that merges its splits."""
 CPU_KEYS = 32_768
 """The most keys that one thread walks, which keeps it under the loop cap."""
 
@@ -110,6 +112,8 @@ def attention(r: Recorder, op: Attention, before: Sequence[Norm | Rope] = ()) ->
     keys = min(r.shape.context, op.window + r.shape.context // 8) if op.window else r.shape.context
     if r.cpu:
         splits = ceil_div(r.shape.context, CPU_KEYS)
+    elif entry.words >= WIDE_WORDS:
+        splits = max(min(keys // WIDE_KEYS, 512 // teams), 1)
     else:
         splits = 1 if keys <= 2 * GPU_KEYS else max(min(keys // GPU_KEYS, 512 // teams), 1)
 

@@ -69,8 +69,10 @@ def experts(r: Recorder, op: Experts) -> None:
 
     typical = 1 << (ceil_div(choices, op.experts.count) - 1).bit_length()
     woken = min(choices, op.experts.count) * sharers
-    up_tile = choose_tile(r, typical, x.layout.width, woken * 2 * op.ffn.width, large=False)
     down_tile = choose_tile(r, typical, op.ffn.width, woken * x.layout.width, large=False)
+    # Both products work through the same jobs, so their tiles must have as many rows.
+    typical = typical if down_tile.template == "matmul_shared" else down_tile.rows
+    up_tile = choose_tile(r, typical, x.layout.width, woken * 2 * op.ffn.width, large=False)
     job_words = JOB_HEADER + up_tile.rows
     most_jobs = min(choices * sharers, choices * sharers // up_tile.rows + ranks * local)
     jobs = r.scratch("jobs", most_jobs + 1, job_words)

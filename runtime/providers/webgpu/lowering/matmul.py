@@ -40,7 +40,8 @@ def choose_tile(
     """For a product that is repeated over `weight_rows` in all, counting every rank's."""
     if r.cpu:
         return Tile("matmul_direct", 4 if rows > 1 else 1, weight_rows=16 * 8, threads=8)
-    if rows > 4:
+    # A few rows may as well read small weights again from the L2 cache, with no new shader.
+    if rows > 16 or (rows > 4 and inputs * weight_rows > 2**22):
         return _shared_tile(rows, inputs, weight_rows, large)
     # Each lane gets a few 16-byte loads of a row; fewer where the rows alone leave the GPU idle.
     loads = padded(inputs) // 8
@@ -49,7 +50,7 @@ def choose_tile(
     # Adding up the lanes costs more with each row.
     most_lanes = 32 if rows > 1 and weight_rows > 4096 else 128
     lanes = min(max(1 << (ceil_div(loads, per_lane) - 1).bit_length(), 8), most_lanes)
-    return Tile("matmul_direct", rows, 128 // lanes * per_thread, lanes=lanes)
+    return Tile("matmul_direct", min(rows, 4), 128 // lanes * per_thread, lanes=lanes)
 
 
 def _shared_tile(rows: int, inputs: int, weight_rows: int, large: bool) -> Tile:
