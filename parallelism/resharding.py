@@ -1,6 +1,6 @@
 """Which rank sends which part of a request's cache to which, between two shardings of a model."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,15 +24,16 @@ def cache_moves(source: Program, target: Program) -> dict[Move, list[float]]:
     """
     moves: defaultdict[Move, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     senders, receivers = range(source.plan.tp), range(target.plan.tp)
-    for (from_stage, sent), (to_stage, op) in zip(_states(source), _states(target), strict=True):
+    layers = Counter(zip(_states(source), _states(target), strict=True))
+    for ((from_stage, sent), (to_stage, op)), alike in layers.items():
         windowed = isinstance(op, Attention) and op.window is not None
         heads = op.kv_heads
         for rank in receivers:
             for head in heads.span(rank):
                 holders = [other for other in senders if head in sent.kv_heads.span(other)]
                 size = moves[Move(from_stage, holders[rank % len(holders)], to_stage, rank)]
-                size[windowed] += op.token_bytes / heads.most
-                size[2] += op.request_bytes / heads.most
+                size[windowed] += alike * op.token_bytes / heads.most
+                size[2] += alike * op.request_bytes / heads.most
     return moves
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from emulator.search.goal import Goal
 from emulator.search.screening import Offer
-from emulator.search.trials import Finalist, Trial, tune
+from emulator.search.trials import Finalist, Trial, scan, tune
 from emulator.workers import Workers
 
 HEAT = 4
@@ -45,8 +45,8 @@ def run_finals(
         heat = _varied(waiting)
         if not heat:
             break
-        seconds = [0.3 + 6e-4 * offer.concurrency for offer in heat]
-        outcomes = pool.map("Simulating the leaders", tune, list(map(finalist, heat)), seconds)
+        leader = trials[0].offer if trials else None
+        outcomes = _run_heat(pool, goal, list(map(finalist, heat)), leader)
         for offer, outcome in zip(heat, outcomes, strict=True):
             taken[offer] = outcome if isinstance(outcome, str) else None
             if isinstance(outcome, Trial):
@@ -57,6 +57,24 @@ def run_finals(
                 )
         trials.sort(key=lambda trial: trial.offer.rank(goal))
     return trials, taken
+
+
+def _run_heat(
+    pool: Workers, goal: Goal, heat: list[Finalist], leader: Offer | None
+) -> list[Trial | str]:
+    """Tune them all, and then scan those that are in the running."""
+    seconds = [0.3 + 6e-4 * each.offer.concurrency for each in heat]
+    outcomes = pool.map("Simulating the leaders", tune, heat, seconds)
+    tuned = {at: outcome for at, outcome in enumerate(outcomes) if isinstance(outcome, Trial)}
+    if goal.rate or goal.concurrency or not tuned:
+        return outcomes
+    rivals = filter(None, [leader, *(trial.offer for trial in tuned.values())])
+    best = min(rivals, key=lambda offer: offer.rank(goal))
+    jobs = {at: (heat[at], trial) for at, trial in tuned.items() if trial.could_beat(goal, best)}
+    scanned = pool.map("Trying nearby loads", scan, list(jobs.values()), [0.2] * len(jobs))
+    for at, trial in zip(jobs, scanned, strict=True):
+        outcomes[at] = trial
+    return outcomes
 
 
 def _kind(offer: Offer) -> tuple[str, bool, bool]:

@@ -27,6 +27,8 @@ CLOSE_ENOUGH = 0.015
 """Of the throughput that a trial could still gain."""
 SCAN_EFFORT = 1000
 """The concurrencies of a scan's trials add up to no more than this."""
+SCAN_HOPE = 1.25
+"""What a scan may gain over the highest throughput seen before it."""
 FEWEST_ARRIVALS = 200
 """In a wave at a given rate, so that a percentile means something."""
 
@@ -37,8 +39,19 @@ class Trial:
     """With the simulated figures in place of the estimates."""
     given: dict[str, Any]
     result: SimulationResult
-    effort: int
-    """Requests that were simulated to find it."""
+    tried: list[Offer]
+    """All that were simulated to find it."""
+
+    @property
+    def effort(self) -> int:
+        """In requests."""
+        return sum(3 * offer.concurrency for offer in self.tried)
+
+    def could_beat(self, goal: Goal, best: Offer) -> bool:
+        """If some load had luck with the tail of TTFT."""
+        hopes = [self.offer, *(offer for offer in self.tried if offer.tpot <= goal.tpot)]
+        most = max(offer.requests_per_second for offer in hopes) * SCAN_HOPE / self.offer.gpus
+        return best.strain > 1 or most > best.requests_per_second / best.gpus
 
 
 @dataclass(frozen=True)
@@ -64,8 +77,6 @@ def tune(finalist: Finalist) -> Trial | str:
                 if (offer := adjust(finalist, bench.tried)) is None:
                     break
                 bench.simulate(offer)
-            if not (finalist.fixed or goal.rate):
-                _scan(goal, bench)
             return bench.best_trial()
     except SuperchipError as error:
         return str(error)
@@ -74,8 +85,9 @@ def tune(finalist: Finalist) -> Trial | str:
 class _Bench:
     """Simulates offers. Prices are worked out once for each deployment, and one record is made."""
 
-    def __init__(self, finalist: Finalist) -> None:
-        self.tried: list[Offer] = []
+    def __init__(self, finalist: Finalist, earlier: Trial | None = None) -> None:
+        self.tried = list(earlier.tried) if earlier else []
+        self._earlier = earlier
         self._finalist, self._started = finalist, perf_counter()
         self._model = find_model(finalist.common["model"])
         self._setups: dict[object, Setup] = {}
@@ -114,11 +126,13 @@ class _Bench:
         return self.tried[-1]
 
     def best_trial(self) -> Trial:
+        if self._earlier and self.best == self._earlier.offer:
+            return replace(self._earlier, tried=self.tried)
         given, seconds = self._kept[0], perf_counter() - self._started
         result = build_result(
             SimulationResult, SimulateOptions(**given), *self._kept[1:], seconds, HostUse()
         )
-        return Trial(self.best, given, result, sum(3 * offer.concurrency for offer in self.tried))
+        return Trial(self.best, given, result, self.tried)
 
 
 def _options(finalist: Finalist, offer: Offer) -> dict[str, Any]:
@@ -136,17 +150,22 @@ def _options(finalist: Finalist, offer: Offer) -> dict[str, Any]:
     return given | {"warmup_requests": wave, "requests": 2 * wave}
 
 
-def _scan(goal: Goal, bench: _Bench) -> None:
+def scan(job: tuple[Finalist, Trial]) -> Trial:
     """Go up from the best load in small steps, as far as is cheap. The tail of TTFT is not
     monotonic: one more request can break up a wave of prompts that came together."""
+    goal, bench = job[0].goal, _Bench(*job)
     known = {offer.concurrency: offer for offer in bench.tried}
     start = bench.best
     concurrency, spent, hopeless = start.concurrency, 0, 0
     while hopeless < 3 and spent + concurrency < SCAN_EFFORT and concurrency <= start.most:
         concurrency += max(round(concurrency * CLOSE_ENOUGH), 1)
-        offer = known.get(concurrency) or bench.simulate(replace(start, concurrency=concurrency))
+        with collector_paused():
+            offer = known.get(concurrency) or bench.simulate(
+                replace(start, concurrency=concurrency)
+            )
         spent += concurrency * offer.plan.pp
         hopeless = hopeless + 1 if offer.tpot > goal.tpot or offer.ttft > 2 * goal.ttft else 0
+    return bench.best_trial()
 
 
 def _next_load(finalist: Finalist, tried: list[Offer]) -> Offer | None:

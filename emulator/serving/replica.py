@@ -52,8 +52,9 @@ class Hooks:
 
 
 class Replica:
-    """It waits for the shared clock only if it is `coupled`: if others can send it something that
-    is not in its inbox from the start. Otherwise its own time, `now`, runs ahead of the clock."""
+    """It waits for the shared clock only if it is `coupled`, so that others can send it something
+    that is not in its inbox from the start, and if one of them acts first. Otherwise its own time,
+    `now`, runs ahead of the clock."""
 
     def __init__(
         self,
@@ -174,9 +175,10 @@ class Replica:
                     steps = min(steps, overlooked[0][0] - count)
                 elif inbox and steps > lag:
                     steps = min(steps, _steps_begun(inbox[0][0] - now, seconds, growth) + lag)
-            if coupled:
+            end = now + steps * (seconds + growth * (steps - 1) / 2)
+            if coupled and env.peek() <= end + INSTANT:
                 self._jump, self._steps = (now, seconds, growth), steps
-                yield alarm.set(now + steps * (seconds + growth * (steps - 1) / 2))
+                yield alarm.set(end)
                 self._jump, steps = None, self._steps
             if tape:
                 contexts = context_growth, near_growth
@@ -237,7 +239,7 @@ class Replica:
             until = landing = flying[0][0] if flying else inf
             if idle and inbox:
                 until = min(until, inbox[0][0])
-            if coupled or until == inf:
+            if until == inf or (coupled and env.peek() <= until + INSTANT):
                 yield self._alarm.set(until) if idle else self._at(until)
                 until = self._alarm.time if idle else until
             if until < landing - INSTANT:
