@@ -27,18 +27,18 @@ def simulate(options: SimulateOptions) -> SimulationResult:
     return result
 
 
+@common.collector_paused()
 def simulation(
     options: SimulateOptions, calibration: Calibration | None = None
 ) -> SimulationResult:
     """`calibration` stands in for the options' file."""
     started = perf_counter()
     model = model_of(options)
-    with common.collector_paused():
-        workload = build_workload(options, DEFAULTS)
-        setup = set_up(options, model, workload.longest, calibration)
-        service = Service(
-            setup.deployment, workload, progress=partial(reporter.get(), "Simulating")
-        )
-        service.run()
-        seconds = perf_counter() - started
-        return build_result(SimulationResult, options, setup, workload, service, seconds, HostUse())
+    workload = build_workload(options, DEFAULTS)
+    setup = set_up(options, model, workload.longest, calibration)
+    service = Service(setup.deployment, workload, progress=partial(reporter.get(), "Simulating"))
+    service.run()
+    seconds = perf_counter() - started
+    result = build_result(SimulationResult, options, setup, workload, service, seconds, HostUse())
+    service.requests.clear()  # They are on a cycle, which only the collector could free.
+    return result
