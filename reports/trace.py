@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,13 +38,19 @@ def write_trace(tracks: list[Track], slices: Iterable[Slice], path: Path) -> Non
         for kind, name, number, place in named
         for field, value in (("name", name), ("sort_index", number))
     )
-    encode = json.JSONEncoder(separators=(",", ":")).encode
     with replacing(path) as file:
         file.write('{"displayTimeUnit":"ns","traceEvents":[\n' + ",\n".join(headings))
         for item in slices:
             # In whole nanoseconds, so that a slice ends exactly where the next begins.
             start, end = round(item.start * 1e9), round(item.end * 1e9)
-            event = {"ph": "X", "name": item.name, "cat": item.category, "ts": start / 1e3}
-            text = encode(event | {"dur": (end - start) / 1e3, "args": item.details})[:-1]
-            file.writelines(f",\n{text},{places[track]}}}" for track in item.tracks)
+            what = _described(item.name, item.category, *item.details.items())
+            event = f',\n{what},"ts":{start / 1e3},"dur":{(end - start) / 1e3},'
+            file.write("".join([f"{event}{places[track]}}}" for track in item.tracks]))
         file.write("\n]}\n")
+
+
+@lru_cache(maxsize=8192)
+def _described(name: str, category: str, *details: tuple[str, object]) -> str:
+    """An event without its end. Each step repeats the same ones."""
+    event = {"ph": "X", "name": name, "cat": category, "args": dict(details)}
+    return json.dumps(event, separators=(",", ":"))[:-1]

@@ -37,9 +37,7 @@ def run_onnx(model: "str | Path | ModelProto", inputs: Any, **given: Any) -> Onn
     """
     started, options = perf_counter(), parse(OnnxOptions, given)
     if not find_spec("onnx"):
-        raise SuperchipError(
-            "ONNX models need the onnx package: pip install 'superchip-emulator[onnx]'."
-        )
+        raise SuperchipError("ONNX models need the onnx package: pip install onnx.")
     from runtime.graph.arrays.onnx import read_onnx
 
     cost, budgets = _cost_model(options), host_budgets(options)

@@ -36,8 +36,7 @@ class Visit:
     prices: Prices
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(NamedTuple):
     step: int
     stage: int
     layer: int

@@ -4,6 +4,7 @@ import heapq
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -79,6 +80,7 @@ class _StageTracks:
         self.tracks = [self._steps, *self._gpus, *self._links.values()]
 
     def slices(self, stays: list[Visit]) -> Iterator[Slice]:
+        shown = cache(lambda term: (op_label(term), term.category, term.link))
         for stay in stays:
             load = self._tape.steps[stay.step].load
             decodes = ceil_div(int(load[Measure.DECODES]), self._tape.replica.width)
@@ -86,9 +88,9 @@ class _StageTracks:
             kind = "prefill" if load[Measure.PREFILL] else "decode"
             details: dict[str, object] = {"step": stay.step, **counts}
             yield Slice(stay.start, stay.end, kind, "step", details, (self._steps,))
-            for (layer, name, category, link), alike in groupby(
+            for (layer, (name, category, link)), alike in groupby(
                 spans(self._tape.replica.priced, stay),
-                lambda span: (span.layer, op_label(span.term), span.term.category, span.term.link),
+                lambda span: (span.layer, shown(span.term)),
             ):
                 parts = list(alike)
                 details = {} if layer == OUTSIDE else {"layer": layer}

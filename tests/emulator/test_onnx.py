@@ -188,5 +188,5 @@ def test_bad_input_is_refused_with_its_cause(model, inputs, message):
 
 def test_the_extra_is_named_when_onnx_is_missing(monkeypatch):
     monkeypatch.setattr(command, "find_spec", lambda _: None)
-    with pytest.raises(SuperchipError, match=r"superchip-emulator\[onnx\]"):
+    with pytest.raises(SuperchipError, match="pip install onnx"):
         emulator.run_onnx("model.onnx", [])

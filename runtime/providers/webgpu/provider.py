@@ -245,8 +245,9 @@ class WgpuKernel(Kernel):
         words = tensor.scratch.row_words
         if not outputs:
             return np.empty((0, tensor.layout.width), np.float32)
-        buffer = self._scratch[tensor.scratch].storage
-        raw = self._device.queue.read_buffer(buffer, 0, 4 * outputs * words)
+        raw = self._store.device.download(
+            self._scratch[tensor.scratch].storage, 0, 4 * outputs * words
+        )
         return np.frombuffer(raw, np.float32).reshape(outputs, words)[:, : tensor.layout.width]
 
     def _bind(self, shape: Shape) -> BoundPass:
