@@ -28,6 +28,7 @@ OTHERS = {
     "both": f"{DEEPSEEK} --ep 32 --prefill-ep 8 --prefill-dp 2",
     "least-loaded router": f"{REPLAY} --router least-loaded",
     "pp 2": f"{REPLAY} --pp 2",
+    "speculation": f"{REPLAY} --draft meta-llama/Llama-3.1-8B",
 }
 RATES = {256: 20, 1024: 12}
 SHORT, LONG = 10, 30_000

@@ -41,9 +41,9 @@ def test_the_error_on_a_fixed_sample_does_not_grow(shared_data, tmp_path):
     errors = overall(result)
     assert (result.coverage, len(sample) > 120) == (1, True)
     # A little above what the shipped calibration scores on these rows.
-    assert errors["tpot_ms"].median <= 0.07
-    assert errors["tpot_ms"].mean <= 0.13
-    assert errors["ttft_ms"].median <= 0.22
+    assert errors["tpot_ms"].median <= 0.057
+    assert errors["tpot_ms"].mean <= 0.083
+    assert errors["ttft_ms"].median <= 0.183
 
 
 def test_kernel_shapes_left_out_of_the_fit(shared_data):
