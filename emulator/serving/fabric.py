@@ -35,28 +35,33 @@ class Fabric:
     ) -> None:
         """It goes at the pace of its slowest link. The clock may be an instant past `now`."""
         flow = Flow(demands, latency, done, now)
+        neighbours: dict[Flow, None] = {}
         for link in demands:
             self._flows[link][flow] = None
-        self._repace(flow, now)
+            neighbours |= self._flows[link]
+        self._repace(neighbours, now)
 
     def _end(self, flow: Flow, alarm: simpy.Event) -> None:
         if alarm is flow.alarm:
+            neighbours: dict[Flow, None] = {}
             for link in flow.demands:
                 del self._flows[link][flow]
-            self._repace(flow, self._env.now)
+                neighbours |= self._flows[link]
+            self._repace(neighbours, self._env.now)
             flow.done()
 
-    def _repace(self, changed: Flow, now: float) -> None:
-        env, flows = self._env, self._flows
-        for flow in {other: None for link in changed.demands for other in flows[link]}:
-            duration = flow.latency + max(
-                [alone * len(flows[link]) for link, alone in flow.demands.items()]
-            )
-            if duration != flow.duration:
+    def _repace(self, flows: Iterable[Flow], now: float) -> None:
+        for flow in flows:
+            slowest = 0.0
+            for link, alone in flow.demands.items():
+                if (shared := alone * len(self._flows[link])) > slowest:
+                    slowest = shared
+            if (duration := flow.latency + slowest) != flow.duration:
                 if flow.duration:
                     flow.left = max(flow.left - (now - flow.since) / flow.duration, 0.0)
                 flow.since, flow.duration = now, duration
-                flow.alarm = env.timeout(max(now + flow.left * duration - env.now, 0))
+                delay = now + flow.left * duration - self._env.now
+                flow.alarm = simpy.Timeout(self._env, max(delay, 0))
                 flow.alarm.callbacks.append(partial(self._end, flow))
 
 

@@ -151,7 +151,7 @@ class Replica:
             while overlooked and overlooked[0][0] <= count:
                 _, request = overlooked.popleft()
                 request.group.enqueue(request)
-            load = batch.schedule()
+            load = batch.schedule() if batch.decodes or batch.ready or batch.fetched else None
             if load is None and overlooked:
                 count = overlooked[-1][0]
                 continue
