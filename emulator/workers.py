@@ -1,7 +1,7 @@
 """Spreading independent jobs over this machine's cores, or over a Dask cluster."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import as_completed
+from concurrent.futures import BrokenExecutor, CancelledError, Future, as_completed
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -35,7 +35,7 @@ class Workers:
         finished: Iterator[tuple[int, Result]]
         if self._executor:
             futures = {self._executor.submit(_quietly, work, jobs[job]): job for job in order}
-            finished = ((futures[future], future.result()) for future in as_completed(futures))
+            finished = ((futures[future], _result(future)) for future in as_completed(futures))
         else:
             finished = ((job, _quietly(work, jobs[job])) for job in order)
         results = {}
@@ -50,6 +50,21 @@ class Workers:
 def workers(scheduler: str | None = None) -> Iterator[Workers]:
     with ExitStack() as stack:
         yield Workers(stack, scheduler)
+
+
+def _result(future: "Future[Result]") -> Result:
+    try:
+        return future.result()
+    except Exception as error:
+        # Dask gives up on a job that was on several workers when they died.
+        if (
+            isinstance(error, BrokenExecutor | CancelledError)
+            or type(error).__name__ == "KilledWorker"
+        ):
+            raise SuperchipError(
+                "A worker or the scheduler died, perhaps for lack of memory. Try a smaller job."
+            ) from error
+        raise
 
 
 def _quietly(work: Callable[[Job], Result], job: Job) -> Result:

@@ -90,8 +90,8 @@ def test_a_full_disk_leaves_the_old_file(tmp_path):
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [(saved.name, "old")]
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
-def test_stopping_takes_the_workers_along_and_writes_nothing(tmp_path, ending):
+def busy(tmp_path):
+    """A long validation, once its workers are at it, and the processes that it started."""
     rows = tmp_path / "rows.csv"
     slow, quick = (f"{DEEPSEEK},gb200-nvl72,2,4,{users},30\n" for users in (100_000, 1))
     rows.write_text("model,chip,pp,tp,concurrency,tpot_ms\n" + (slow + quick) * 2)
@@ -100,12 +100,24 @@ def test_stopping_takes_the_workers_along_and_writes_nothing(tmp_path, ending):
     while process.poll() is None and sum(p.cpu_times().user > 1 for p in family) < 2:
         psutil.wait_procs([psutil.Process(process.pid)], timeout=0.1)
         family = psutil.Process(process.pid).children(recursive=True)
+    return process, family
+
+
+def test_a_worker_that_dies(tmp_path):
+    process, family = busy(tmp_path)
+    max(family, key=lambda child: child.cpu_times().user).kill()
+    assert "A worker or the scheduler died" in refusal(process)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_stopping_takes_the_workers_along_and_writes_nothing(tmp_path, ending):
+    process, family = busy(tmp_path)
     (os.killpg if ending is signal.SIGINT else os.kill)(process.pid, ending)
     _, err = process.communicate(timeout=30)
     assert (process.returncode, "Traceback" in err) == (128 + ending, False), err
     _, alive = psutil.wait_procs(family, timeout=10)
     assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
-    assert list(tmp_path.iterdir()) == [rows]
+    assert [file.name for file in tmp_path.iterdir()] == ["rows.csv"]
 
 
 @pytest.mark.parametrize(
