@@ -6,6 +6,8 @@ from reports.records import Document, Record
 from reports.terminal import console, facts, figure, table
 from topologies.units import format_bytes
 
+_TILE_COUNTS = ("tile", "tiles", "last", "shapes")
+
 
 class Check(Record):
     name: str
@@ -101,20 +103,7 @@ def show_bench(result: BenchResult) -> None:
     ]
     for header, rows in (
         (("One kernel", "compile ms", "ms", "GFLOP/s", "ms with upload", "GFLOP/s"), runs),
-        (
-            (
-                "Tile sweep",
-                "tile",
-                "tiles",
-                "last",
-                "shapes",
-                "compile ms",
-                "ms",
-                "GFLOP/s",
-                "error",
-            ),
-            tiles,
-        ),
+        (("Tile sweep", *_TILE_COUNTS, "compile ms", "ms", "GFLOP/s", "error"), tiles),
         (("Check", "at most", *names), checks),
         (("Tiers", "size", "GB/s"), moves),
     ):

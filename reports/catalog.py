@@ -1,10 +1,9 @@
 """Records and tables for `superchip chips` and `superchip models`."""
 
-from typing import Any
-
 from reports.records import Document, Record
 from reports.terminal import console, facts, figure, table
 from topologies.chip import Chip
+from topologies.documents import dotted
 from topologies.units import format_bytes
 
 
@@ -51,19 +50,17 @@ def show_chips(record: ChipList, *, detailed: bool) -> None:
         return
     for chip in record.chips:
         terminal.print(facts([(chip.name, chip.description)]), "")
-        values = dict(_flatten(chip.model_dump(exclude={"name", "description", "sources"})))
-        rows = ((key, str(value), chip.sources.get(key, "")) for key, value in values.items())
+        fields = dotted(chip.model_dump(exclude={"name", "description", "sources"}))
+        rows = (
+            (key, _spelt(value), chip.sources.get(key, ""))
+            for key, value in fields.items()
+            if not isinstance(value, dict)
+        )
         terminal.print(table(("Field", "Value", "Source"), rows, left=(0, 2)))
 
 
-def _flatten(fields: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
-    flat = []
-    for key, value in fields.items():
-        if isinstance(value, dict):
-            flat += _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            flat.append((prefix + key, f"{value:,.10g}" if isinstance(value, float) else value))
-    return flat
+def _spelt(value: object) -> str:
+    return f"{value:,.10g}" if isinstance(value, float) else str(value)
 
 
 def _chip_row(chip: Chip) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-from reports import summaries, terminal
+from reports import summaries
 from reports.accuracy import ValidationResult
 from reports.blocks import Block, Chart, Facts, Grid, Outputs, Section
 from reports.comparison import Comparison, Reportable
@@ -13,6 +13,15 @@ from reports.figures import accuracy, cluster, requests, resources, steps, trade
 from reports.profile import TypicalStep
 from reports.records import RunResult, SimulationResult
 from reports.search import PlanResult
+from reports.summaries.accuracy import QUANTITIES
+from reports.summaries.result import (
+    STATISTICS,
+    findings,
+    gap_after_prompt,
+    latency_rows,
+    prompt_of,
+    setting,
+)
 from reports.terminal import counted, figure
 from topologies.units import MS, ceil_div
 
@@ -41,14 +50,14 @@ def _result(result: SimulationResult) -> Iterator[Section]:
     yield Section("The cluster", list(_cluster(result)))
     yield Section("What the requests saw", list(_requests(result)))
     inputs = [(name, _shortened(str(value))) for name, value in result.inputs.items()]
-    summary = Facts("Summary", [*terminal.setting(result), *terminal.findings(result)])
+    summary = Facts("Summary", [*setting(result), *findings(result)])
     yield Section("Details", [summary, Facts("Inputs", inputs, folded=True)])
 
 
 def _outputs(result: RunResult) -> Outputs:
-    gap = "\n" if result.inputs.get("chat") else ""
+    gap = gap_after_prompt(result)
     pairs = [
-        (_shortened(terminal.prompt_of(output)) + gap, _shortened(output.text))
+        (_shortened(prompt_of(output)) + gap, _shortened(output.text))
         for output in result.outputs[:OUTPUTS_SHOWN]
     ]
     hidden = len(result.outputs) - len(pairs)
@@ -129,7 +138,7 @@ def _requests(result: SimulationResult) -> Iterator[Block]:
             yield Chart("Latency", "latency", partial(requests.draw_latencies, result), note=note)
         note = "With the warm-up. Each request's tokens are spread evenly."
         yield Chart("Load over time", "load", partial(requests.draw_load, load), note=note)
-        yield Grid("", ("ms", *terminal.STATISTICS), terminal.latency_rows(result.metrics))
+        yield Grid("", ("ms", *STATISTICS), latency_rows(result.metrics))
 
 
 def _plan(search: PlanResult) -> Iterator[Section]:
@@ -149,7 +158,7 @@ def _validation(validation: ValidationResult) -> Iterator[Section]:
     note = f"The line is a perfect prediction, and the band is {accuracy.BAND:.0%} either way."
     charts = [
         Chart(title, title.lower(), partial(accuracy.draw_agreement, validation, name), note=note)
-        for name, title in summaries.QUANTITIES.items()
+        for name, title in QUANTITIES.items()
         if accuracy.pairs_by_chip(validation, name)
     ]
     yield Section("Each measurement", charts)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, PrivateAttr, computed_field
 
-from reports.profile import Profile
+from reports.profile import PoolName, Profile
 from topologies.chip import Chip
 
 
@@ -150,7 +150,7 @@ class StoreStats(Record):
 
 
 class ReplicaStats(Record):
-    pool: Literal["aggregated", "decode", "prefill"]
+    pool: PoolName
     first_gpu: int
     steps: int
     requests_by_group: list[int]
@@ -176,7 +176,7 @@ class Stats(Record):
 class StepTime(Record):
     """The mean step of a pool, through all its stages."""
 
-    pool: Literal["aggregated", "decode", "prefill"]
+    pool: PoolName
     mean_ms: float
     by_category_ms: dict[str, float]
 

@@ -6,7 +6,7 @@ import pytest
 
 import emulator
 from emulator.session import ValueSession
-from reports.terminal import show_result
+from reports.summaries.result import show_result
 from runtime.providers.webgpu.memory import WgpuMemory
 from runtime.providers.webgpu.native import Mapper
 from runtime.store.store import Store
