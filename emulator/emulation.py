@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from topologies.chip import Chip
-from topologies.documents import dotted
+from topologies.documents import Table, dotted
 from topologies.doppler.config import Emulation, read_emulation
-from topologies.doppler.merge import Table
 from topologies.errors import SuperchipError
 from topologies.profiles import emulated_chip, load_chip
 from topologies.units import GB, format_bytes

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from parallelism.sharding import even_spans
 from runtime.graph.arrays.base import Array, ArrayOp
 from runtime.graph.arrays.graph import ArrayGraph
 from runtime.graph.arrays.ops import Reshape
@@ -77,8 +78,7 @@ def split_batch(graph: ArrayGraph, given: Sequence[str], gpus: int) -> BatchSpli
     batch = arrays[0].shape[0] if arrays else 1
     if min(batch, gpus) < 2:
         return BatchSplit(graph, (batch,), {})
-    share, spare = divmod(batch, gpus)
-    samples = tuple(share + (gpu < spare) for gpu in range(min(gpus, batch)))
+    samples = tuple(map(len, even_spans(batch, min(gpus, batch))))
     obstacles = []
     for dealt in ([a for a in arrays if a.shape[0] == batch], arrays[:1]):
         axes = {array.name: 0 for array in dealt}

@@ -16,6 +16,8 @@ MAX_DOCUMENT_BYTES = 64 * 10**6
 MAX_DATA_BYTES = 2 * 10**9
 """For tables and saved results."""
 
+Table = dict[str, Any]
+
 
 def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
     try:
@@ -31,12 +33,12 @@ def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
     return text
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def read_document(path: Path) -> Table:
     """The table in a `.json` file, or in a TOML file of any other name."""
     return parse_document(read_text(path), path, is_json=path.suffix.lower() == ".json")
 
 
-def parse_document(text: str, origin: object, *, is_json: bool = False) -> dict[str, Any]:
+def parse_document(text: str, origin: object, *, is_json: bool = False) -> Table:
     """JSON whatever the name, if it starts as no TOML can."""
     is_json |= text.lstrip().startswith("{")
     try:
@@ -49,7 +51,7 @@ def parse_document(text: str, origin: object, *, is_json: bool = False) -> dict[
     return document
 
 
-def merged(base: dict[str, Any], over: dict[str, Any], *, resets: bool = False) -> dict[str, Any]:
+def merged(base: Table, over: Table, *, resets: bool = False) -> Table:
     """`over` laid on `base`, deeply. Null counts as absent, or if it `resets`, drops the field."""
     result = dict(base)
     for key, value in over.items():
@@ -63,7 +65,7 @@ def merged(base: dict[str, Any], over: dict[str, Any], *, resets: bool = False) 
     return result
 
 
-def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def dotted(table: Table, prefix: str = "") -> Table:
     """Every field that is not null, at any depth, by its dotted name."""
     flat = {}
     for key, value in table.items():

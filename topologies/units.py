@@ -32,6 +32,11 @@ def round_up(amount: int, unit: int) -> int:
     return ceil_div(amount, unit) * unit
 
 
+def power_of_two(least: int) -> int:
+    """The smallest that is at least that."""
+    return 1 << (least - 1).bit_length()
+
+
 def parse_size(text: str) -> int | None:
     """The bytes in `4096`, `64MiB` or `1.5 GB`, in any case; None if it is not a size."""
     pattern = r"(\d{1,20}(?:\.\d{1,20})?) ?(?:([kmgt])(i?))?b?"

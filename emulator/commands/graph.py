@@ -4,7 +4,7 @@ import logging
 from functools import cache
 from pathlib import Path
 
-from runtime.execution.expansion import PHASES, Table, expand
+from runtime.execution.expansion import PHASES, expand
 from runtime.execution.export import export
 from runtime.execution.files import GraphFile, read_graph
 from runtime.execution.policies import check_policies
@@ -12,7 +12,7 @@ from runtime.execution.sources import digest, read_source
 from runtime.execution.steps import KNOWN
 from runtime.models.catalog import find_model
 from runtime.models.config import MAX_LAYERS
-from topologies.documents import naming
+from topologies.documents import Table, naming
 from topologies.errors import SuperchipError
 
 log = logging.getLogger("superchip")

@@ -1,7 +1,6 @@
 """What an execution graph changes in a model's graph, and making those changes."""
 
 from dataclasses import dataclass, replace
-from math import ceil
 
 from runtime.execution.steps import Step, steps_of
 from runtime.graph.attention import Attention, Rope
@@ -11,6 +10,7 @@ from runtime.graph.tensors import Split, Value
 from runtime.models.attention import SELF_ATTN
 from runtime.models.builder import Builder
 from runtime.models.config import ModelConfig
+from topologies.units import ceil_div
 
 ADDABLE = {"q_norm": "q_proj", "k_norm": "k_proj"}
 """Each with the step whose heads it normalises."""
@@ -52,14 +52,12 @@ def edited(graph: Graph, config: ModelConfig, edits: Edits) -> Graph:
     by_layer, none = dict(edits.layers), LayerEdits()
     body = []
     for block in graph.body:
-        alike: dict[LayerEdits, list[int]] = {}
-        for layer in block.layers:
-            alike.setdefault(by_layer.get(layer, none), []).append(layer)
-        body += [edit_block(Block(block.ops, tuple(at)), config, own) for own, at in alike.items()]
+        alike = block.divided(lambda layer: by_layer.get(layer, none))
+        body += [edit_block(part, config, own) for own, part in alike.items()]
     outside = by_layer.get(OUTSIDE, none)
     first, last = (edit_block(block, config, outside) for block in (graph.first, graph.last))
     if edits.waits_in_prefill:
-        waits = ceil(graph.depth / LAYERS_IN_SUBMISSION)
+        waits = ceil_div(graph.depth, LAYERS_IN_SUBMISSION)
         first = rewrite(first, Embed, lambda op: replace(op, prefill_waits=waits))
     return Graph(first, tuple(body), last)
 

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from topologies.documents import Table
 from topologies.errors import SuperchipError, did_you_mean
 
 SCHEMA = "doppler.execution/v1"
 PHASES = ("decode", "prefill")
 SECTIONS = ("preLayer", *PHASES, "postLayer")
 PRECISIONS = ("activationDtype", "kvDtype", "inputDtype", "outputDtype")
-
-Table = dict[str, Any]
 
 
 @dataclass(frozen=True)

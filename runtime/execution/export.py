@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from runtime.execution.expansion import PHASES, SCHEMA, Table
+from runtime.execution.expansion import PHASES, SCHEMA
 from runtime.execution.files import COMPLETE
 from runtime.execution.policies import POLICIES
 from runtime.execution.sources import our_digest
@@ -10,6 +10,7 @@ from runtime.execution.steps import steps_of
 from runtime.graph.attention import Attention
 from runtime.graph.graph import Block, Graph
 from runtime.graph.ops import Linear
+from topologies.documents import Table
 from topologies.dtypes import FP8
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runtime.execution.expansion import SCHEMA, Table, expand, require
+from runtime.execution.expansion import SCHEMA, expand, require
 from runtime.execution.patches import apply_patch
-from topologies.documents import merged, naming, read_document
+from topologies.documents import Table, merged, naming, read_document
 from topologies.errors import SuperchipError
 
 COMPLETE = "listsImpliedOps"

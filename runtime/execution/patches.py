@@ -6,13 +6,13 @@ from typing import Any
 from runtime.execution.expansion import (
     PHASES,
     SECTIONS,
-    Table,
     check_step,
     expand,
     is_text,
     layer_list,
     require,
 )
+from topologies.documents import Table
 from topologies.errors import SuperchipError, did_you_mean
 
 FIELDS = {

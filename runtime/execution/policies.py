@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from runtime.execution.expansion import Item, Table, require
-from topologies.documents import dotted
+from runtime.execution.expansion import Item, require
+from topologies.documents import Table, dotted
 
 POLICIES = {
     "unsupportedPrecision": "error",

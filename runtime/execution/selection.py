@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from runtime.execution.binding import Binding
-from runtime.execution.edits import Edits
+from runtime.execution.edits import Edits, LayerEdits
 from runtime.execution.expansion import expand
 from runtime.execution.export import export
 from runtime.execution.files import GraphFile, read_graph
@@ -40,12 +40,10 @@ def select(
 
     with naming(file.name):
         session = Session(file.session)
+        layers: tuple[tuple[int, LayerEdits], ...]
         if file.execution.get("inlineKernelPath") is False:
             expand(file.execution)
-            layers, notes = (
-                Edits().layers,
-                ["inlineKernelPath is false, so the graph selects nothing."],
-            )
+            layers, notes = (), ["inlineKernelPath is false, so the graph selects nothing."]
         else:
             binding = Binding(file, original, model, config)
             layers, notes = binding.edits, binding.notes()

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.execution.expansion import Table, require
-from topologies.documents import dotted
+from runtime.execution.expansion import require
+from topologies.documents import Table, dotted
 from topologies.dtypes import BF16, F32, FP8, DType
 
 _FLOATS = {"f16": BF16, "bf16": BF16, "f32": F32}

@@ -1,6 +1,6 @@
 """A model as a few blocks of ops. Identical layers share a block, so depth costs nothing."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache
 from operator import is_
@@ -13,6 +13,7 @@ from runtime.graph.tensors import Axis, Role, Split, Weight
 
 T = TypeVar("T")
 Node = TypeVar("Node")
+Kind = TypeVar("Kind", bound=Hashable)
 
 OUTSIDE = -1
 """The layer number of what comes before or after the layers."""
@@ -24,6 +25,10 @@ class Block:
 
     ops: tuple[Op, ...]
     layers: tuple[int, ...] = (OUTSIDE,)
+
+    def divided(self, kind_of: Callable[[int], Kind]) -> dict[Kind, "Block"]:
+        """The same ops in a block for each kind of its layers."""
+        return {kind: Block(self.ops, at) for kind, at in by_kind(self.layers, kind_of).items()}
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,13 @@ class Graph:
                 for weight, layers in self.weights()
             )
         )
+
+
+def by_kind(layers: Iterable[int], kind_of: Callable[[int], Kind]) -> dict[Kind, tuple[int, ...]]:
+    alike: dict[Kind, list[int]] = {}
+    for layer in layers:
+        alike.setdefault(kind_of(layer), []).append(layer)
+    return {kind: tuple(own) for kind, own in alike.items()}
 
 
 def rewrite(node: Node, kind: type[T], change: Callable[[T], T]) -> Node:

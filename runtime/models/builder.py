@@ -1,10 +1,10 @@
 """Writing a block op by op, and stacking blocks into a decoder."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from runtime.graph.attention import Rope, Rotation
-from runtime.graph.graph import Block, Graph
+from runtime.graph.graph import Block, Graph, Kind, by_kind
 from runtime.graph.ops import Add, Embed, Linear, Norm, Op, Sample, Select, SoftCap
 from runtime.graph.tensors import Axis, Role, Split, Value, Weight, whole
 from runtime.graph.work import Measure
@@ -13,8 +13,6 @@ from topologies.dtypes import I32
 from topologies.errors import SuperchipError
 
 LAYER = "model.layers.{layer}"
-
-Kind = TypeVar("Kind", bound=Hashable)
 
 
 class Builder:
@@ -78,10 +76,8 @@ def decoder(
     sublayers: Callable[[Kind], tuple[Sublayer, Sublayer]],
 ) -> Graph:
     """A pre-norm decoder. Each kind of layer has an attention and a feed-forward sublayer."""
-    layers: dict[Kind, list[int]] = {}
-    for layer in range(config.layers):
-        layers.setdefault(kind_of(layer), []).append(layer)
-    body = tuple(Block(_layer(config, *sublayers(kind)), tuple(layers[kind])) for kind in layers)
+    kinds = by_kind(range(config.layers), kind_of)
+    body = tuple(Block(_layer(config, *sublayers(kind)), layers) for kind, layers in kinds.items())
 
     b = Builder(config)
     axes = (Axis(config.vocabulary, split=Split.VOCABULARY), b.hidden.axis)

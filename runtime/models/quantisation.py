@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -84,17 +84,16 @@ class Quantisation:
 
 def quantise(graph: Graph, rule: Quantisation) -> Graph:
     """The graph with its emulated dtypes set. Layers that are treated apart get their own block."""
-    body = []
-    for block in graph.body:
-        weights = [weight for op in block.ops for weight in op.weights]
-        alike: dict[tuple[DType, ...], list[int]] = {}
-        for layer in block.layers:
-            alike.setdefault(tuple(rule.dtype(w, layer) for w in weights), []).append(layer)
-        body += [_retyped(Block(block.ops, tuple(layers)), rule) for layers in alike.values()]
+    body = [_retyped(part, rule) for block in graph.body for part in _alike(block, rule)]
     first, last = (
         rewrite(block, Weight, partial(_table, rule)) for block in (graph.first, graph.last)
     )
     return _widened(Graph(first, tuple(body), last), rule)
+
+
+def _alike(block: Block, rule: Quantisation) -> Iterable[Block]:
+    weights = [weight for op in block.ops for weight in op.weights]
+    return block.divided(lambda layer: tuple(rule.dtype(w, layer) for w in weights)).values()
 
 
 def _table(rule: Quantisation, weight: Weight) -> Weight:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from runtime.graph.attention import Attention
 from runtime.graph.ops import Op
 from runtime.graph.tensors import Weight
-from runtime.providers.accounting import Allocator as Allocator
 from runtime.providers.accounting import Compiled
 from runtime.store.store import Store
 from topologies.errors import SuperchipError

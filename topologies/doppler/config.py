@@ -7,8 +7,8 @@ from pydantic import Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from topologies.chip import GpuCount, Part
-from topologies.documents import naming, validating
-from topologies.doppler.merge import Table, merge
+from topologies.documents import Table, naming, validating
+from topologies.doppler.merge import merge
 from topologies.errors import SuperchipError
 
 Amount = Annotated[float, Field(gt=0, le=1e21)]

@@ -7,9 +7,8 @@ our figure, a changed rate scales ours, and a changed topology, capacity or late
 from math import gcd
 
 from topologies.chip import Chip
-from topologies.documents import merged
+from topologies.documents import Table, merged
 from topologies.doppler.config import Emulation, Link, Topology
-from topologies.doppler.merge import Table
 from topologies.errors import SuperchipError
 from topologies.units import GB, MIB
 

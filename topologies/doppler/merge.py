@@ -3,13 +3,9 @@
 The stock figures are Doppler's (MIT). They only tell which fields a user has changed.
 """
 
-from typing import Any
-
-from topologies.documents import merged
+from topologies.documents import Table, merged
 from topologies.errors import SuperchipError
 from topologies.units import GIB
-
-Table = dict[str, Any]
 
 DEFAULTS: Table = {
     "enabled": False,

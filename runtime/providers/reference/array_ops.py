@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from runtime.graph.arrays import ops, windows
 from runtime.graph.arrays.base import FLOATS, ArrayOp
 from runtime.graph.arrays.windows import Slide
-from runtime.providers.reference.compute import sigmoid
+from runtime.providers.reference.compute import sigmoid, softmax
 
 Values = NDArray[Any]
 MatMul = Callable[[Values, Values], Values]
@@ -56,8 +56,7 @@ def _evaluate(op: ArrayOp, inputs: Sequence[Values], matmul: MatMul) -> list[Val
         case ops.Transpose():
             return [x.transpose(op.order)]
         case ops.Softmax():
-            shifted = np.exp(x - x.max(tuple(op.axes), keepdims=True))
-            return [shifted / shifted.sum(tuple(op.axes), keepdims=True)]
+            return [softmax(x, tuple(op.axes))]
         case ops.BatchNormalization():
             return _normalise(op, *inputs)
         case ops.MatMul():

@@ -19,9 +19,9 @@ def sigmoid(x: Floats) -> Floats:
     return np.exp(-np.logaddexp(np.float32(0), -x))
 
 
-def softmax(x: Floats) -> Floats:
-    shifted = np.exp(x - x.max(axis=-1, keepdims=True))
-    return np.asarray(shifted / shifted.sum(axis=-1, keepdims=True))
+def softmax(x: Floats, axes: tuple[int, ...] = (-1,)) -> Floats:
+    shifted = np.exp(x - x.max(axes, keepdims=True))
+    return np.asarray(shifted / shifted.sum(axes, keepdims=True))
 
 
 def by_head(x: Floats, size: int) -> Floats:

@@ -5,7 +5,8 @@ from itertools import accumulate
 import numpy as np
 
 from runtime.graph.tensors import Weight
-from runtime.providers.base import Allocator, Floats, Node
+from runtime.providers.accounting import Allocator
+from runtime.providers.base import Floats, Node
 from runtime.store.allocation import Allocation, Bytes
 from runtime.weights.source import WeightSource
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from runtime.graph.attention import Attention
-from runtime.providers.base import Allocator, Floats, Subgraph
+from runtime.providers.accounting import Allocator
+from runtime.providers.base import Floats, Subgraph
 from runtime.providers.webgpu.device import Target
 from runtime.store.allocation import Allocation, Tier, as_bytes
 from topologies.errors import SuperchipError

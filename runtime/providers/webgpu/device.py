@@ -11,6 +11,7 @@ from typing import Any
 
 import wgpu
 
+from runtime.providers.base import UnsupportedError
 from runtime.providers.webgpu.memory import (
     READBACK,
     TEXTURE_ROW_BYTES,
@@ -20,7 +21,7 @@ from runtime.providers.webgpu.memory import (
 from runtime.providers.webgpu.native import LOST, Command, Mapper, record
 from runtime.providers.webgpu.shaders import GRID_WIDTH, Shader
 from topologies.errors import SuperchipError
-from topologies.units import ceil_div
+from topologies.units import ceil_div, format_bytes
 
 LOOP_CAP = 65_535
 """Mesa's CPU drivers silently stop a thread after this many iterations, summed over its loops."""
@@ -41,6 +42,13 @@ class Target:
     loop_cap: int | None
     threads: int
     """The most in a workgroup."""
+
+    def check_binding(self, user: str, size: int) -> None:
+        if size > self.binding_bytes:
+            raise UnsupportedError(
+                f"{user} needs {format_bytes(size)} in one binding, and this adapter stops at "
+                f"{format_bytes(self.binding_bytes)}"
+            )
 
 
 class Device:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runtime.providers.base import Allocator, Subgraph
+from runtime.providers.accounting import Allocator
+from runtime.providers.base import Subgraph
 from runtime.providers.webgpu.cache import DeviceCache, EntryLayout
 from runtime.providers.webgpu.device import Device
 from runtime.providers.webgpu.native import Command

@@ -41,7 +41,7 @@ from runtime.store.allocation import Allocation
 from runtime.store.budgets import NO_BUDGETS, Budgets
 from runtime.weights.source import WeightSource
 from topologies.errors import SuperchipError
-from topologies.units import MIB, format_bytes
+from topologies.units import MIB, power_of_two
 
 SHORTEST_CONTEXT = 512
 STEP_WORDS = 4096
@@ -105,7 +105,7 @@ class WgpuProvider(Provider):
         weight is cut into more than about eight, unless they would be too large to stream."""
         sizes = [2 * weight.elements(0) * weight.shards for weight, _ in subgraph.weights()]
         finest = min(max(max(sizes) // 8, SMALLEST_WINDOW), LARGEST_STREAMED_WINDOW)
-        window = max(_bucket(self.store.limit // 64 + 1), finest)
+        window = max(power_of_two(self.store.limit // 64 + 1), finest)
         if self.store.total_bytes + sum(sizes) > self.store.limit:
             window = min(window, LARGEST_STREAMED_WINDOW)
         return min(window, self.target.binding_bytes)
@@ -202,16 +202,12 @@ class WgpuKernel(Kernel):
         return fitted
 
     def _fits(self, shape: Shape) -> bool:
-        recorded, binding = self._record(shape), self._resources.target.binding_bytes
+        recorded, target = self._record(shape), self._resources.target
         if shape.rows > 1:
             # Scratch may take half of the device's memory; the rest keeps weights from streaming.
             needed = recorded.scratch_bytes + max(recorded.scratch_bytes, recorded.operand_bytes)
-            return recorded.largest_bytes <= binding and needed <= self._store.limit
-        if recorded.largest_bytes > binding:
-            raise UnsupportedError(
-                f"one token needs {format_bytes(recorded.largest_bytes)} in one binding, and this "
-                f"adapter stops at {format_bytes(binding)}"
-            )
+            return recorded.largest_bytes <= target.binding_bytes and needed <= self._store.limit
+        target.check_binding("one token", recorded.largest_bytes)
         return True
 
     def _shape(self, parts: list[Part], step_words: int) -> Shape:
@@ -220,11 +216,11 @@ class WgpuKernel(Kernel):
         outputs = sum(part.outputs for part in parts)
         context = max(part.chunk.start + part.stop for part in parts)
         return Shape(
-            _bucket(rows),
-            _bucket(outputs) if outputs else 0,
-            max(_bucket(context), SHORTEST_CONTEXT),
+            power_of_two(rows),
+            power_of_two(outputs) if outputs else 0,
+            max(power_of_two(context), SHORTEST_CONTEXT),
             self._resources.cache.pages,
-            max(_bucket(step_words), STEP_WORDS),
+            max(power_of_two(step_words), STEP_WORDS),
         )
 
     def _record(self, shape: Shape) -> Recorder:
@@ -273,7 +269,3 @@ class WgpuKernel(Kernel):
         for allocation, size in sizes.items():
             if allocation.size < size or (tight and allocation.size > size):
                 self._store.resize(allocation, size)
-
-
-def _bucket(count: int) -> int:
-    return 1 << (count - 1).bit_length()

@@ -30,6 +30,7 @@ class Shape:
     outputs: int
     context: int
     cache_pages: int
+    """Read by no one: it makes a cache that has grown get a pass of its own."""
     step_words: int
 
 

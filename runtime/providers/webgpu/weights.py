@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.graph.tensors import Axis, Weight
-from runtime.providers.base import Allocator, Node, UnsupportedError
+from runtime.providers.accounting import Allocator
+from runtime.providers.base import Node
 from runtime.providers.webgpu.device import Target
 from runtime.providers.webgpu.layout import ALIGNMENT, padded
 from runtime.providers.webgpu.memory import TEXTURE_ROW_BYTES
 from runtime.store.allocation import Allocation, Bytes, as_bytes
 from runtime.weights.source import WeightSource
-from topologies.units import format_bytes, round_up
+from topologies.units import round_up
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class DeviceWeights:
         self._window_bytes = window_bytes
         self._allocator = allocator
         self._source = source
-        self._limit, self._textures = target.binding_bytes, target.cpu
+        self._target, self._textures = target, target.cpu
         self._stacks: dict[Hashable, list[tuple[Window, Allocation]]] = {}
         self._arrays: dict[Hashable, Allocation] = {}
 
@@ -110,11 +111,7 @@ class DeviceWeights:
     def _allocate(
         self, node: Node, size: int, load: Callable[[], Bytes], *, texture: bool = False
     ) -> Allocation:
-        if size > self._limit:
-            raise UnsupportedError(
-                f"{node.op.name!r} needs {format_bytes(size)} in one binding, and this adapter "
-                f"stops at {format_bytes(self._limit)}"
-            )
+        self._target.check_binding(repr(node.op.name), size)
         return self._allocator.add(Allocation(size, node.stage, load, texture=texture))
 
     def _cut(

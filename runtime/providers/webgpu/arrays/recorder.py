@@ -9,13 +9,12 @@ import numpy as np
 
 from runtime.graph.arrays.base import FLOATS, Array, Element, Shape
 from runtime.graph.arrays.graph import ArrayGraph
-from runtime.providers.base import UnsupportedError
 from runtime.providers.webgpu.device import Target
 from runtime.providers.webgpu.dispatches import STEP, Bound, Dispatcher
 from runtime.providers.webgpu.layout import Scratch
 from runtime.providers.webgpu.step import StepWriter
 from runtime.store.allocation import Allocation, as_bytes
-from topologies.units import ceil_div, format_bytes
+from topologies.units import ceil_div
 
 THREADS = 64
 
@@ -126,8 +125,4 @@ class ArrayRecorder(Dispatcher):
         )
 
     def check(self) -> None:
-        if self.largest_bytes > self.target.binding_bytes:
-            raise UnsupportedError(
-                f"it needs {format_bytes(self.largest_bytes)} in one binding, and this adapter "
-                f"stops at {format_bytes(self.target.binding_bytes)}"
-            )
+        self.target.check_binding("it", self.largest_bytes)

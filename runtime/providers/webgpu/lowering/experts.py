@@ -5,7 +5,7 @@ from runtime.graph.experts import Experts, Route
 from runtime.providers.webgpu.dispatches import Reads
 from runtime.providers.webgpu.lowering.matmul import choose_tile, multiply
 from runtime.providers.webgpu.recorder import RESULTS, Recorder
-from topologies.units import ceil_div
+from topologies.units import ceil_div, power_of_two
 
 JOB_HEADER = 3
 """A job is its rank, its expert on that rank, its number of choices, and then those choices."""
@@ -67,7 +67,7 @@ def experts(r: Recorder, op: Experts) -> None:
     choices = r.shape.rows * op.top_k
     spans = r.weights.spans(r.node, op.experts)
 
-    typical = 1 << (ceil_div(choices, op.experts.count) - 1).bit_length()
+    typical = power_of_two(ceil_div(choices, op.experts.count))
     woken = min(choices, op.experts.count) * sharers
     down_tile = choose_tile(r, typical, op.ffn.width, woken * x.layout.width, large=False)
     # Both products work through the same jobs, so their tiles must have as many rows.

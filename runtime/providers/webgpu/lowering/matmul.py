@@ -12,7 +12,7 @@ from runtime.providers.webgpu.layout import Tensor, padded
 from runtime.providers.webgpu.lowering import rowwise
 from runtime.providers.webgpu.recorder import Recorder
 from runtime.providers.webgpu.weights import Window
-from topologies.units import ceil_div
+from topologies.units import ceil_div, power_of_two
 
 PROCESSORS = 132
 """An H100's, for which the tiles are tuned. WebGPU does not tell a GPU's own number."""
@@ -49,7 +49,7 @@ def choose_tile(
     per_lane = 4 if weight_rows * loads >= 2**20 else 2
     # Adding up the lanes costs more with each row.
     most_lanes = 32 if rows > 1 and weight_rows > 4096 else 128
-    lanes = min(max(1 << (ceil_div(loads, per_lane) - 1).bit_length(), 8), most_lanes)
+    lanes = min(max(power_of_two(ceil_div(loads, per_lane)), 8), most_lanes)
     return Tile("matmul_direct", min(rows, 4), 128 // lanes * per_thread, lanes=lanes)
 
 
