@@ -9,12 +9,7 @@ from reports.summaries.accuracy import fit_tables, validation_opening, validatio
 from reports.summaries.comparison import comparison_opening, side_by_side
 from reports.summaries.result import result_opening, show_result
 from reports.summaries.search import search_opening, search_tables
-from reports.terminal import (
-    console,
-    facts,
-    printable,
-    table,
-)
+from reports.terminal import console, facts, printable, table
 
 
 def opening(record: Reportable) -> Opening:

@@ -6,9 +6,7 @@ from dataclasses import replace
 from reports.accuracy import CalibrationResult, Errors, Score, ValidationResult
 from reports.blocks import Commands, Grid, Opening, Tile
 from reports.summaries.listing import ROWS_SHOWN, more_note
-from reports.terminal import (
-    counted,
-)
+from reports.terminal import counted
 
 QUANTITIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "output_throughput": "Throughput"}
 

@@ -6,9 +6,7 @@ from reports.blocks import Grid, Opening, Tile
 from reports.comparison import Comparison
 from reports.records import SimulationResult
 from reports.summaries.result import setting, workload
-from reports.terminal import (
-    figure,
-)
+from reports.terminal import figure
 from topologies.units import format_bytes
 
 

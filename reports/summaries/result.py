@@ -7,15 +7,7 @@ from rich.text import Text
 
 from reports.blocks import Opening, Tile
 from reports.records import Metrics, Output, RunResult, SimulationResult
-from reports.terminal import (
-    console,
-    counted,
-    facts,
-    figure,
-    layout,
-    printable,
-    table,
-)
+from reports.terminal import console, counted, facts, figure, layout, printable, table
 from topologies.units import format_bytes
 
 OUTPUTS_SHOWN = 16

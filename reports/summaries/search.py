@@ -6,11 +6,7 @@ from reports.blocks import Commands, Grid, Opening
 from reports.search import PlanResult, Point
 from reports.summaries.listing import ROWS_SHOWN, more_note
 from reports.summaries.result import result_opening, workload
-from reports.terminal import (
-    counted,
-    figure,
-    layout,
-)
+from reports.terminal import counted, figure, layout
 
 FRONT_SHOWN = 10
 _POINT_HEADER = ("Layout", "GPUs", "Users", "Tok/s\n/GPU", "Tok/s\n/user", "TTFT\nms", "TPOT\nms")

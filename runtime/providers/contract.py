@@ -10,9 +10,10 @@ from itertools import groupby
 from runtime.graph.arrays.base import ELEMENTS, ArrayOp
 from runtime.graph.arrays.graph import ArrayGraph
 from runtime.graph.ops import Op
-from runtime.providers.accounting import PAGE_BYTES, Allocator, CacheStats, KernelCache, MemoryInfo
+from runtime.providers.accounting import PAGE_BYTES, Allocator, MemoryInfo
 from runtime.providers.arrays import ArrayKernel, RelayKernel
 from runtime.providers.base import Kernel, Progress, Subgraph, UnsupportedError
+from runtime.providers.kernel_cache import CacheStats, KernelCache
 from runtime.providers.rates import Rates, measure_rates
 from runtime.providers.settings import Settings
 from runtime.store.allocation import Tier
