@@ -148,10 +148,9 @@ def _weight_format(described: Mapping[str, Any]) -> DType:
         if scheme["num_bits"] == 4 and scheme["type"] == "float":
             return dtypes.NVFP4 if group_size == 16 else dtypes.MXFP4
         if scheme["num_bits"] == 4:
-            return dtypes.int4(group_size)
+            return _int4(group_size)
     elif method in ("awq", "gptq", "w4a16_awq") and described.get("bits", 4) == 4:
-        group_size = described.get("group_size", 128)
-        return dtypes.int4(group_size if group_size > 0 else 4096)  # -1 means a scale for each row
+        return _int4(described.get("group_size", 128))
     elif method in ("fp8", "fbgemm_fp8"):
         return dtypes.FP8_BLOCK if described.get("weight_block_size") else FP8
     elif method in ("nvfp4", "mxfp4"):
@@ -160,3 +159,7 @@ def _weight_format(described: Mapping[str, Any]) -> DType:
         f"The quantisation {method} is not supported. Use the unquantised model's config, and "
         "choose the format with --weights."
     )
+
+
+def _int4(group_size: int) -> DType:
+    return dtypes.int4(group_size if group_size > 0 else 4096)  # -1 means a scale for each row

@@ -111,3 +111,12 @@ def test_an_excluded_layer_gets_its_own_block(tiny):
 def test_what_is_not_understood_is_refused_by_name(tiny, fields, message):
     with pytest.raises(SuperchipError, match=message):
         emulator.simulate(tiny(**fields))
+
+
+@pytest.mark.parametrize("method", ["gptq", "compressed-tensors"])
+def test_a_group_size_of_minus_one_is_a_scale_for_each_row(tiny, method):
+    scheme = {"num_bits": 4, "type": "int", "group_size": -1}
+    described = {"quant_method": method, "group_size": -1}
+    described |= {"config_groups": {"group_0": {"weights": scheme}}}
+    (stored,) = bits(find_model(tiny(quantization_config=described)).graph(), "proj")
+    assert 4 < stored < 4.01
