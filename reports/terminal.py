@@ -41,7 +41,7 @@ def facts(rows: Iterable[tuple[str, str]]) -> Table:
     grid.add_column(style="bold", min_width=10, no_wrap=True)
     grid.add_column(overflow="fold")
     for label, text in rows:
-        grid.add_row(Text(label), Text(printable(text)))
+        grid.add_row(Text(printable(label)), Text(printable(text)))
     return grid
 
 

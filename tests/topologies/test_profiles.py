@@ -64,3 +64,12 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, message):
 def test_sizes_are_decimal_and_ties_round_up():
     sizes = map(format_bytes, (999, 1250, 999_999, 144 * 2**30))
     assert list(sizes) == ["999 B", "1.3 KB", "1000.0 KB", "154.6 GB"]
+
+
+def test_a_chips_name_cannot_steer_the_terminal(superchip, tmp_path):
+    file = tmp_path / "chip.toml"
+    file.write_text('extends = "gh200"\nname = "\\u001b[2Jmine"\n')
+    status, out, _ = superchip("chips", str(file))
+    assert status == 0
+    assert "\x1b" not in out
+    assert r"\x1b[2Jmine" in out
