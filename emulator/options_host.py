@@ -1,10 +1,9 @@
 """From the options about this machine's memory to the store's budgets."""
 
-from pathlib import Path
-
 from emulator.options import RunOptions, flag
 from emulator.options_providers import OnnxOptions
 from runtime.store.budgets import Budgets
+from topologies.documents import user_path
 from topologies.errors import SuperchipError
 from topologies.units import parse_size
 
@@ -17,7 +16,7 @@ def host_budgets(options: RunOptions | OnnxOptions) -> Budgets:
     return Budgets(
         _size("vram_budget", options.vram_budget),
         _size("ram_budget", options.ram_budget),
-        Path(options.spill_dir).expanduser() if options.spill_dir else None,
+        user_path(options.spill_dir) if options.spill_dir else None,
     )
 
 

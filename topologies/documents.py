@@ -19,15 +19,30 @@ MAX_DATA_BYTES = 2 * 10**9
 Table = dict[str, Any]
 
 
-def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
+def user_path(name: str | Path) -> Path:
+    """With `~` expanded. As in a shell, that of an unknown user stays as it is written."""
     try:
-        size = path.stat().st_size if path.is_file() else 0
-        with path.open(encoding="utf-8-sig") as file:  # A pipe has no size, and may have no end.
-            text = "" if size > limit else file.read((size or limit) + 1)
+        return Path(name).expanduser()
+    except RuntimeError:
+        return Path(name)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Also around `is_file` and its like, which raise for a long name or a closed folder."""
+    try:
+        yield
     except OSError as error:
         raise SuperchipError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise SuperchipError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
+    with reading(path):
+        size = path.stat().st_size if path.is_file() else 0
+        with path.open(encoding="utf-8-sig") as file:  # A pipe has no size, and may have no end.
+            text = "" if size > limit else file.read((size or limit) + 1)
     if max(size, len(text)) > limit:
         raise SuperchipError(f"{path} is over the limit of {format_bytes(limit)}.")
     return text

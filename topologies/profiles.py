@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from topologies.chip import Chip
-from topologies.documents import naming, parse_document, read_document, validating
+from topologies.documents import naming, parse_document, read_document, reading, validating
 from topologies.doppler.config import Emulation, read_emulation
 from topologies.doppler.hardware import chip_changes
 from topologies.doppler.merge import find_overrides
@@ -56,8 +56,9 @@ def _locate(name: str, base: Path) -> Path:
     names = profile_names()
     if name.lower() in names:
         return FOLDER / f"{name.lower()}.toml"
-    if (base / name).is_file():
-        return base / name
+    with reading(path := base / name):
+        if path.is_file():
+            return path
     raise SuperchipError(
         f"{name} is neither a chip profile nor a file.{did_you_mean(name.lower(), names)} "
         f"The profiles are {', '.join(names)}."

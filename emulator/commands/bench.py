@@ -13,6 +13,7 @@ from reports import files
 from reports.bench import BenchResult
 from runtime.providers.choice import open_provider
 from runtime.store.budgets import Budgets, available_ram
+from topologies.documents import user_path
 from topologies.errors import SuperchipError
 from topologies.units import format_bytes
 
@@ -34,7 +35,7 @@ def bench(options: BenchOptions) -> BenchResult:
             f"That product needs about {format_bytes(needed)} of RAM, and "
             f"{format_bytes(available_ram())} are free. Choose a smaller one."
         )
-    budgets = Budgets(spill_dir=Path(options.spill_dir).expanduser() if options.spill_dir else None)
+    budgets = Budgets(spill_dir=user_path(options.spill_dir) if options.spill_dir else None)
     with ExitStack() as stack:
         providers = [open_provider(options.provider, budgets)]
         if providers[0].name != "numpy":

@@ -12,7 +12,7 @@ from runtime.execution.sources import digest, read_source
 from runtime.execution.steps import KNOWN
 from runtime.models.catalog import find_model
 from runtime.models.config import MAX_LAYERS
-from topologies.documents import Table, naming
+from topologies.documents import Table, naming, user_path
 from topologies.errors import SuperchipError
 
 log = logging.getLogger("superchip")
@@ -25,7 +25,7 @@ def expand_graph(
 
     With `strict`, unknown ops and policies are errors, as they are for `run`.
     """
-    graph = read_graph(Path(file).expanduser())
+    graph = read_graph(user_path(file))
     with naming(file):
         items = expand(graph.execution, check_digests=not skip_digest_validation)
         unknown = ", ".join(sorted({item.op for item in items} - KNOWN))
@@ -42,8 +42,8 @@ def patch_graph(file: str | Path, patch: str | Path, *, layers: int | None = Non
     """The file's contents, with the graph patched. `layers` is the model's number of layers."""
     if layers is not None and not 0 < layers <= MAX_LAYERS:
         raise SuperchipError(f"--layers must be 1 to {MAX_LAYERS:,}, not {layers}.")
-    graph = read_graph(Path(file).expanduser())
-    return graph.patched(Path(patch).expanduser(), cache(lambda: layers or _depth(graph))).document
+    graph = read_graph(user_path(file))
+    return graph.patched(user_path(patch), cache(lambda: layers or _depth(graph))).document
 
 
 def export_graph(model: str | Path) -> Table:
@@ -54,7 +54,7 @@ def export_graph(model: str | Path) -> Table:
 
 def kernel_digest(file: str | Path, *, entry: str = "main") -> str:
     """What pins a WGSL file in a graph."""
-    return digest(read_source(Path(file).expanduser()), entry)
+    return digest(read_source(user_path(file)), entry)
 
 
 def _depth(graph: GraphFile) -> int:

@@ -11,7 +11,7 @@ from runtime.execution.files import GraphFile, read_graph
 from runtime.execution.session import Session
 from runtime.graph.graph import Graph
 from runtime.models.config import ModelConfig
-from topologies.documents import naming
+from topologies.documents import naming, user_path
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ def select(
 ) -> Selection:
     """`own` is the model's manifest. A model without one has the graph that it would export."""
     if graph:
-        original = read_graph(Path(graph).expanduser())
+        original = read_graph(user_path(graph))
         original = replace(original, inherited=own.session if own else {})
     else:
         original = own or GraphFile(f"The graph of {name}", export(name, model))
-    file = original.patched(Path(patch).expanduser(), lambda: model.depth) if patch else original
+    file = original.patched(user_path(patch), lambda: model.depth) if patch else original
 
     with naming(file.name):
         session = Session(file.session)

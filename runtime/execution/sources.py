@@ -10,6 +10,7 @@ from runtime.execution.expansion import Item, require
 from runtime.execution.files import GraphFile
 from runtime.execution.steps import TEMPLATES
 from runtime.graph.ops import UserKernel
+from topologies.documents import reading
 from topologies.errors import SuperchipError
 from topologies.units import MIB, format_bytes
 
@@ -37,15 +38,11 @@ def our_digest(template: str) -> str:
 
 def read_source(path: Path) -> str:
     """Exactly as it is written, which is what a digest covers."""
-    require(path.is_file(), str(path), "is not a file")
-    try:
+    with reading(path):
+        require(path.is_file(), str(path), "is not a file")
         limit = format_bytes(MAX_SOURCE_BYTES)
         require(path.stat().st_size <= MAX_SOURCE_BYTES, str(path), f"is over the limit, {limit}")
         return path.read_bytes().decode()
-    except OSError as error:
-        raise SuperchipError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise SuperchipError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def resolve(item: Item, graph: GraphFile) -> UserKernel | Literal["ours", "doppler"]:

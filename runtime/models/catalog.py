@@ -14,7 +14,7 @@ from runtime.models.families import FAMILIES
 from runtime.models.manifest import is_manifest, read_manifest
 from runtime.models.quantisation import Quantisation, quantise, read_quantisation
 from runtime.weights import hub
-from topologies.documents import read_document, validating
+from topologies.documents import read_document, reading, user_path, validating
 from topologies.errors import SuperchipError, did_you_mean
 
 Place = str | Path | None
@@ -66,11 +66,12 @@ def manifest_of(name: str | Path) -> GraphFile | None:
 
 
 def _model_file(name: str) -> Path | None:
-    path = Path(name).expanduser()
-    if not path.is_dir():
-        return path if path.exists() else None
+    path = user_path(name)
     config, manifest = path / "config.json", path / "manifest.json"
-    return manifest if manifest.is_file() and not config.exists() else config
+    with reading(path):
+        if not path.is_dir():
+            return path if path.exists() else None
+        return manifest if manifest.is_file() and not config.exists() else config
 
 
 def _from_manifest(file: GraphFile, graph: Place, patch: Place) -> Model:

@@ -13,6 +13,7 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from runtime.graph.arrays.base import Array
 from runtime.graph.arrays.graph import ArrayGraph, NodeSpec, check_types
+from topologies.documents import reading
 from topologies.errors import SuperchipError, did_you_mean
 
 OLDEST_OPSET = 7
@@ -82,9 +83,8 @@ def read_onnx(source: str | Path | onnx.ModelProto) -> OnnxModel:
 
 def _load(path: Path) -> onnx.ModelProto:
     try:
-        return onnx.load(path, format="protobuf", load_external_data=False)
-    except OSError as error:
-        raise SuperchipError(f"Cannot read {path}: {error.strerror}.") from error
+        with reading(path):
+            return onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError as error:
         raise SuperchipError(
             f"{path} is not a binary ONNX model, or is cut short. Save it with onnx.save."
