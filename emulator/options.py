@@ -120,6 +120,9 @@ class DeploymentOptions:
         "Speculation", "Paths that are merged into a tree (default 1)."
     )
 
+    graph: str | Path | None = option("Kernels", "An execution graph, which selects the kernels.")
+    patch: str | Path | None = option("Kernels", "A patch to that graph, or to the model's own.")
+
     cpu_offload_gb: Amount = option("Emulated tiers", "Weights in Grace memory, per GPU.", 0.0)
     kv_offload_gb: Amount = option("Emulated tiers", "Grace memory for evicted KV, per GPU.", 0.0)
     disk_offload_gb: Amount = option("Emulated tiers", "NVMe for evicted KV, per GPU.", 0.0)
@@ -157,8 +160,6 @@ class ServingOptions(ReportOptions, DeploymentOptions):
     mode: Literal["functional", "timed", "hybrid"] = option(
         "Timing", "What takes time: nothing, everything, or all but the links.", "timed"
     )
-    graph: str | Path | None = option("Kernels", "An execution graph, which selects the kernels.")
-    patch: str | Path | None = option("Kernels", "A patch to that graph, or to the model's own.")
     csv: str | Path | None = option("Files", "Write a row for each request.")
     timeline: str | Path | None = option("Files", "Write a Chrome trace for Perfetto, op by op.")
     timeline_window: str | None = option(

@@ -55,6 +55,8 @@ def read_rows(path: Path) -> list[Row]:
     measured = {name: _column(table, name, [float]) for name in QUANTITIES if name in table}
     for name in measured:
         table.refuse(table.numbers(name, blank=True) <= 0, name, "must be above zero")
+    if unnamed := given.get("chip", [None] * len(table)).count(None):
+        log.warning("Rows with no chip, of which there are %d, are taken as gh200.", unnamed)
     ids = _column(table, "id", [str]) if "id" in table else [None] * len(table)
 
     def present(columns: dict[str, list[Any]], row: int) -> dict[str, Any]:

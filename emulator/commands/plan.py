@@ -17,13 +17,16 @@ from emulator.search.screening import Offer, pareto
 from emulator.search.space import screen
 from emulator.search.trials import Finalist
 from emulator.setup import set_up
+from emulator.subject import model_of
 from emulator.workers import workers
 from emulator.workloads.workload import refuse_together
 from reports.search import Impossible, PlanResult
-from runtime.models.catalog import find_model
 from topologies.chip import MAX_GPUS
 from topologies.errors import SuperchipError
+from topologies.profiles import load_chip
 from topologies.units import MS
+
+MAX_RATE = 10_000
 
 
 @common.takes(PlanOptions)
@@ -31,7 +34,12 @@ def plan(options: PlanOptions) -> PlanResult:
     """Search parallelism plans for the most output per GPU within latency limits."""
     common.check_outputs(options)
     refuse_together(options, "concurrency", "rate")
-    model, calibration = find_model(options.model), load_calibration(options.calibration)
+    if (options.rate or 0) > MAX_RATE:
+        raise SuperchipError(
+            f"A search takes a --rate of up to {MAX_RATE:,} requests a second. Plan for a part of "
+            "the load, or leave --rate out for the most output per GPU."
+        )
+    model, calibration = model_of(options), load_calibration(options.calibration)
     goal, shared = _goal(options), _shared(options)
     if goal.longest > (limit := options.max_model_len or model.config.max_length):
         raise SuperchipError(f"--isl and --osl add up to more than --max-model-len ({limit:,}).")
@@ -116,5 +124,6 @@ def _one_for_each_layout(goal: Goal, found: list[Offer | None]) -> list[Offer]:
 def _finalist(
     options: PlanOptions, goal: Goal, shared: dict[str, Any], calibration: Calibration, offer: Offer
 ) -> Finalist:
-    fixed = bool(options.concurrency or (options.rate and (options.dp or options.prefill_dp)))
-    return Finalist(goal, offer, shared, calibration, options.gpus or MAX_GPUS, fixed)
+    fixed = bool(goal.load_is_given and (options.dp or options.prefill_dp))
+    most_gpus = options.gpus or (MAX_GPUS if goal.rate else load_chip(offer.chip).gpus)
+    return Finalist(goal, offer, shared, calibration, most_gpus, fixed)

@@ -66,7 +66,7 @@ def _run_heat(
     seconds = [0.3 + 6e-4 * each.offer.concurrency for each in heat]
     outcomes = pool.map("Simulating the leaders", tune, heat, seconds)
     tuned = {at: outcome for at, outcome in enumerate(outcomes) if isinstance(outcome, Trial)}
-    if goal.rate or goal.concurrency or not tuned:
+    if goal.load_is_given or not tuned:
         return outcomes
     rivals = filter(None, [leader, *(trial.offer for trial in tuned.values())])
     best = min(rivals, key=lambda offer: offer.rank(goal))

@@ -23,6 +23,11 @@ class Goal:
     """If it is held fixed."""
 
     @property
+    def load_is_given(self) -> bool:
+        """Then the number of replicas is searched, and otherwise the load."""
+        return bool(self.rate or self.concurrency)
+
+    @property
     def in_waves(self) -> bool:
         """A closed loop of requests that are all alike."""
         return not self.rate and self.isl + self.osl == self.longest

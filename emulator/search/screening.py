@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from emulator.cost.roofline import Array
+from emulator.cost.roofline import Array, Numbers
 from emulator.search.curves import Curve
 from emulator.search.goal import Goal
 from parallelism.plan import Plan
@@ -30,6 +30,9 @@ class Offer:
     tpot: float
     requests_per_second: float
     strain: float
+    """At most 1 if it is within the limits and keeps up."""
+    prefill_bound: bool = False
+    """Whether a simulation spent most of the TTFT in the prefill pool."""
 
     @property
     def gpus(self) -> int:
@@ -47,7 +50,7 @@ class Offer:
     def rank(self, goal: Goal) -> tuple[float, ...]:
         """Lower is better: within the limits, then by output per GPU or by fewest GPUs."""
         merit = self.gpus if goal.rate else -self.requests_per_second / self.gpus
-        return (max(self.strain, 1), merit, self.strain, self.plan.replica_gpus)
+        return (float(_miss(self.strain)), merit, self.strain, self.plan.replica_gpus)
 
 
 @dataclass(frozen=True)
@@ -89,9 +92,7 @@ class Family:
         strain = goal.strain(self.ttft, self.tpot)
         # Of ratios that are as good, the one that uses more of the cluster.
         merit = gpus if goal.rate else -np.round(np.log(self.requests_per_second / gpus), 3)
-        order = np.lexsort(
-            (strain if goal.rate else -gpus, merit, np.maximum(strain, 1), ~possible)
-        )
+        order = np.lexsort((strain if goal.rate else -gpus, merit, _miss(strain), ~possible))
         return self.offer(goal, int(order[0]))
 
     def offer(self, goal: Goal, i: int) -> Offer:
@@ -109,6 +110,11 @@ class Family:
         )
 
 
+def _miss(strain: Numbers) -> Array:
+    """Zero within the limits. Misses that are within 2% of each other count as alike."""
+    return np.asarray(np.ceil(np.log(np.maximum(strain, 1)) / 0.02))
+
+
 def aggregated(goal: Goal, budget: Budget, curve: Curve) -> Family:
     concurrency: Array
     rate: Array
@@ -123,10 +129,13 @@ def aggregated(goal: Goal, budget: Budget, curve: Curve) -> Family:
         ttft = np.where(goal.rate / dp <= carried[-1], ttft, np.inf)
         concurrency, rate = goal.rate * (curve.ttft + goal.osl * tpot), one * goal.rate
     elif goal.concurrency:
+        if dp[0] and not budget.dp:
+            dp = np.unique(np.geomspace(1, dp[0], 72).round())
+            one = np.ones_like(dp)
         concurrency, batch = one * goal.concurrency, goal.concurrency / groups / np.maximum(dp, 1)
         ttft, tpot = (np.interp(batch, curve.batch, y) for y in (curve.tail, curve.tpot))
         ttft = ttft + np.maximum(batch / curve.batch[-1] - 1, 0) * goal.osl * tpot
-        rate = dp * np.interp(batch, curve.batch, each)
+        rate = dp * np.interp(batch, curve.batch, each) * np.minimum(batch, 1)
     rate = _as_measured(goal, rate, prefill_load=rate / np.maximum(dp, 1) / curve.prefill_rate)
     return Family(budget, curve, None, dp, 0 * one, concurrency, ttft, tpot, rate)
 

@@ -13,13 +13,14 @@ from emulator.cost.calibration import Calibration
 from emulator.options import SimulateOptions
 from emulator.results.record import build_result
 from emulator.results.statistics import HostUse
+from emulator.search.arrivals import shortfall, wave
 from emulator.search.goal import Goal
 from emulator.search.screening import Offer
 from emulator.serving.service import Service
 from emulator.setup import DEGREES, Setup, set_up
+from emulator.subject import model_of
 from emulator.workloads.workload import Workload, build_workload
 from reports.records import SimulationResult
-from runtime.models.catalog import find_model
 from topologies.errors import SuperchipError
 
 MOST_TRIALS = 7
@@ -29,8 +30,6 @@ SCAN_EFFORT = 1000
 """The concurrencies of a scan's trials add up to no more than this."""
 SCAN_HOPE = 1.25
 """What a scan may gain over the highest throughput seen before it."""
-FEWEST_ARRIVALS = 200
-"""In a wave at a given rate, so that a percentile means something."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Trial:
     @property
     def effort(self) -> int:
         """In requests."""
-        return sum(3 * offer.concurrency for offer in self.tried)
+        return len(self.tried) * 3 * int(self.given["warmup_requests"])
 
     def could_beat(self, goal: Goal, best: Offer) -> bool:
         """If some load had luck with the tail of TTFT."""
@@ -72,7 +71,7 @@ def tune(finalist: Finalist) -> Trial | str:
     try:
         with collector_paused():
             bench.simulate(finalist.offer)
-            adjust = _next_size if goal.rate else _next_load
+            adjust = _next_size if goal.load_is_given else _next_load
             while not finalist.fixed and len(bench.tried) < MOST_TRIALS:
                 if (offer := adjust(finalist, bench.tried)) is None:
                     break
@@ -89,7 +88,7 @@ class _Bench:
         self.tried = list(earlier.tried) if earlier else []
         self._earlier = earlier
         self._finalist, self._started = finalist, perf_counter()
-        self._model = find_model(finalist.common["model"])
+        self._model = model_of(SimulateOptions(**finalist.common))
         self._setups: dict[object, Setup] = {}
         self._kept: tuple[dict[str, Any], Setup, Workload, Service]
 
@@ -97,7 +96,8 @@ class _Bench:
     def best(self) -> Offer:
         return min(self.tried, key=lambda offer: offer.rank(self._finalist.goal))
 
-    def simulate(self, offer: Offer) -> Offer:
+    def simulate(self, offer: Offer, retries: int = 2) -> Offer:
+        """At a given rate, it is repeated with longer waves if those were too short to settle."""
         goal, given = self._finalist.goal, _options(self._finalist, offer)
         options = SimulateOptions(**given)
         workload = build_workload(options, DEFAULTS)
@@ -120,7 +120,14 @@ class _Bench:
         ttft, tpot = np.percentile(latencies, goal.percentile, axis=1).tolist()
         rate = output.sum() / goal.osl / (finished.max() - arrival.min())
         simulated = replace(offer, ttft=ttft, tpot=tpot, requests_per_second=float(rate))
-        self.tried.append(replace(simulated, strain=float(goal.strain(ttft, tpot))))
+        strain = float(goal.strain(ttft, tpot))
+        if goal.rate:
+            in_flight = round(goal.rate * float(np.mean(finished - arrival)))
+            if strain <= 1 and retries and wave(in_flight) > 1.3 * wave(offer.concurrency):
+                return self.simulate(replace(offer, concurrency=in_flight), retries - 1)
+            strain = max(strain, shortfall(service.requests))
+        in_prefill = service.prefill_seconds / len(service.requests) > np.mean(first - arrival) / 2
+        self.tried.append(replace(simulated, strain=strain, prefill_bound=bool(in_prefill)))
         if self.best is self.tried[-1]:
             self._kept = (given, self._setups[plans], workload, service)
         return self.tried[-1]
@@ -145,9 +152,9 @@ def _options(finalist: Finalist, offer: Offer) -> dict[str, Any]:
     if offer.offload_gb:
         given["cpu_offload_gb"] = offer.offload_gb
     rate = finalist.goal.rate
-    wave = max(offer.concurrency, FEWEST_ARRIVALS) if rate else offer.concurrency
-    given |= {"rate": rate} if rate else {"concurrency": wave}
-    return given | {"warmup_requests": wave, "requests": 2 * wave}
+    size = wave(offer.concurrency) if rate else offer.concurrency
+    given |= {"rate": rate} if rate else {"concurrency": size}
+    return given | {"warmup_requests": size, "requests": 2 * size}
 
 
 def scan(job: tuple[Finalist, Trial]) -> Trial:
@@ -218,20 +225,16 @@ def _load(offer: Offer) -> int:
 
 
 def _next_size(finalist: Finalist, tried: list[Offer]) -> Offer | None:
-    """More replicas until the limits are met: in the prefill pool for TTFT, if there is one."""
+    """The fewest replicas within the limits. The prefill pool grows if requests wait in it."""
     goal, last = finalist.goal, tried[-1]
     if last.strain <= 1:
         fewer = replace(last, plan=replace(last.plan, dp=last.plan.dp - 1))
-        # Only a limit can show, in three waves, that a smaller pool falls behind.
-        shows = (
-            math.isfinite(goal.ttft)
-            and fewer.most * fewer.plan.dp > last.plan.dp * last.concurrency
-        )
+        has_seats = fewer.most * fewer.plan.dp > last.plan.dp * last.concurrency
         known = any(o.plan.dp == fewer.plan.dp for o in tried)
-        return fewer if fewer.plan.dp and shows and not known and not last.prefill else None
+        return fewer if has_seats and not known and not last.prefill else None
     if any(o.strain <= 1 for o in tried):
         return None
-    if last.prefill and last.ttft > goal.ttft:
+    if last.prefill and last.prefill_bound and last.tpot <= goal.tpot:
         more = replace(last, prefill=replace(last.prefill, dp=math.ceil(last.prefill.dp * 1.05)))
     else:
         more = replace(last, plan=replace(last.plan, dp=math.ceil(last.plan.dp * 1.05)))

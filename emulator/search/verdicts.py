@@ -26,6 +26,8 @@ def layout(offer: Offer) -> str:
 
 
 def verdict(goal: Goal, offer: Offer, best: Offer) -> str:
+    if offer.strain > 1 >= goal.strain(offer.ttft, offer.tpot):
+        return "Falls behind at that rate."
     if offer.strain > 1:
         name, value, limit = max(
             ("TTFT", offer.ttft, goal.ttft),
@@ -37,15 +39,16 @@ def verdict(goal: Goal, offer: Offer, best: Offer) -> str:
         return "Best."
     if goal.rate:
         return f"Takes {offer.gpus} GPUs, against {best.gpus}."
-    held = "its cache and batch limits"
-    if offer.concurrency < 0.9 * offer.most and offer.strain > 0.8:
+    share = offer.requests_per_second / offer.gpus / (best.requests_per_second / best.gpus)
+    held = None
+    if offer.concurrency >= 0.9 * offer.most:
+        held = "its cache and batch limits"
+    elif offer.strain > (0.8 if offer.prefill else 0.5):
         held = f"the {'TTFT' if offer.ttft / goal.ttft > offer.tpot / goal.tpot else 'TPOT'} limit"
     elif offer.prefill:
         held = "the ratio of its pools"
-    share = offer.requests_per_second / offer.gpus / (best.requests_per_second / best.gpus)
-    if goal.concurrency:
-        return f"{share:.0%} of the best's output per GPU."
-    return f"{share:.0%} of the best's output per GPU, with its load held down by {held}."
+    cause = f", with its load held down by {held}" if held and not goal.concurrency else ""
+    return f"{share:.0%} of the best's output per GPU{cause}."
 
 
 def estimated(goal: Goal, offer: Offer, best: Offer) -> Estimate:
@@ -57,6 +60,7 @@ def candidate(goal: Goal, trial: Trial, best: Offer, gpu_hour_price: float | Non
     metrics, chip = result.metrics, result.hardware
     per_gpu = metrics.output_throughput_per_gpu or 0.0
     figures: dict[str, Any] = {
+        "plan": result.plan,
         "tokens_per_s_per_gpu": per_gpu,
         "tokens_per_s_per_user": metrics.output_throughput_per_user or 0.0,
     }

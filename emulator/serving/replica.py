@@ -96,7 +96,7 @@ class Replica:
         self._jumps = not (hooks.values or hooks.stepwise)
         self._coupled = coupled
         self._inbox: deque[tuple[float, Request]] = deque()
-        self._lag = round(priced.cost.tuning.overheads.queue_steps) if micro_batches == 1 else 0
+        self._lag = round(priced.cost.tuning.overheads.queue_steps)
         """Decode steps for which the scheduler overlooks a request. After a prompt it sees all."""
         self._alarm = Alarm(env)
         self._jump: tuple[float, float, float] | None = None
@@ -210,11 +210,14 @@ class Replica:
         tape, until_sample = self.tape, 1
         idle = list(self.batches)
         flying: deque[tuple[float, MicroBatch]] = deque()
+        unseen = 0.0  # The lag in seconds, as micro-batches have no count of steps in common.
         while True:
             now = self.now
             if coupled and env.peek() <= now + INSTANT:
                 yield self._at(now + INSTANT)
-            while inbox and inbox[0][0] <= now + INSTANT:
+            if not flying and not any(batch.decodes for batch in idle):
+                unseen = 0.0
+            while inbox and inbox[0][0] + unseen <= now + INSTANT:
                 _, request = inbox.popleft()
                 request.group.enqueue(request)
             # Forming one step can free room for a micro-batch that was passed over.
@@ -229,6 +232,7 @@ class Replica:
                         end = free_at[stage] = max(end, free_at[stage]) + seconds
                         worked += seconds
                     self.overlap += worked - (end - busy_from)
+                    unseen = 0.0 if batch.chunks else self._lag * worked
                     if tape:
                         tape.note_pipelined(Step(now, load, extra), free_at)
                     if not (until_sample := until_sample - 1):
@@ -238,7 +242,7 @@ class Replica:
 
             until = landing = flying[0][0] if flying else inf
             if idle and inbox:
-                until = min(until, inbox[0][0])
+                until = min(until, inbox[0][0] + unseen)
             if until == inf or (coupled and env.peek() <= until + INSTANT):
                 yield self._alarm.set(until) if idle else self._at(until)
                 until = self._alarm.time if idle else until
@@ -246,6 +250,7 @@ class Replica:
                 self.now = max(now, until)
             else:
                 _, batch = flying.popleft()
+                unseen = 0.0 if batch.chunks else unseen
                 self.now = batch.complete(landing, 0.0, 0.0, 1)
                 idle.append(batch)
 

@@ -68,7 +68,9 @@ class Deployment:
         for pool, length in ((self.decode, prompt + output - 1), (self.prefill, prompt)):
             if pool and pool.cache.blocks_for(length) > pool.cache.blocks:
                 tokens = pool.cache.blocks * pool.cache.block_size
-                return f"does not fit the KV cache ({tokens:,} tokens)"
+                fixed = pool.cache.state_blocks(self.max_model_len) * pool.cache.block_size
+                less = f", less up to {fixed:,} for its windows, state or drafts" if fixed else ""
+                return f"does not fit the KV cache ({tokens:,} tokens{less})"
         return None
 
 

@@ -50,7 +50,8 @@ def speculation_of(
             )
         graph = mtp_graph(model, model.graph(options.weights, options.kv))
     elif method == "model":
-        graph = (drafter or draft_model(options, model)).graph(kv=options.kv)
+        kv = model.precision(kv=options.kv).kv.name  # An engine has one format for both caches.
+        graph = (drafter or draft_model(options, model)).graph(kv=kv)
     depth, paths = settings["draft_tokens"], settings["draft_paths"]
     return Speculation(depth, paths, settings.get("acceptance_rate"), graph, method == "mtp")
 

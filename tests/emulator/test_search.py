@@ -165,3 +165,36 @@ def test_dask_gives_the_local_result_even_when_a_worker_is_killed(dask):
             reporter.reset(token)
         assert remote.model_dump(exclude=timeless) == local
         assert (workers[0].poll() is not None) == kill
+
+
+@pytest.mark.parametrize("limits", [{}, {"ttft": 5000}])
+def test_a_plan_for_a_rate_carries_it_for_good(limits):
+    options = {"chip": "h200-sxm", "tp": 2, "pp": 1}
+    best = emulator.plan("Qwen/Qwen3-32B", rate=30, **options, **limits).best
+    long = emulator.simulate(**best.inputs | {"requests": 15_000}).metrics
+    assert long.request_throughput > 0.96 * 30
+    assert long.p90_e2el_ms < 1.3 * best.metrics.p90_e2el_ms
+
+
+def test_a_fixed_concurrency_is_not_spread_over_idle_replicas():
+    options = {"chip": "h200-sxm", "concurrency": 8}
+    found = emulator.plan(SMALL, **options).candidates[0]
+    alone = emulator.simulate(SMALL, warmup_requests=8, requests=16, **options).metrics
+    assert found.tokens_per_s_per_gpu >= alone.output_throughput_per_gpu
+
+
+def test_a_pipeline_sees_a_request_no_sooner():
+    options = {"chip": "gb200-8gpu", "isl": 200, "rate": 4, "requests": 100, "pp": 2}
+    one, two = (emulator.simulate(SMALL, micro_batches=n, **options).metrics for n in (1, 2))
+    assert two.mean_ttft_ms == pytest.approx(one.mean_ttft_ms, rel=0.15)
+
+
+def test_a_search_keeps_a_runtime_profile_and_given_micro_batches(tmp_path):
+    session = {"session": {"kvcache": {"pageSize": 64}}}
+    emulation = {"enabled": True, "targetChip": "gh200-nvl2"}
+    profile = tmp_path / "profile.json"
+    profile.write_text(json.dumps({"runtime": {"emulation": emulation, "inference": session}}))
+    found = emulator.plan(SMALL, config=profile, tp=1, pp=2, micro_batches=4, concurrency=8)
+    assert (found.best.inputs["block_size"], found.candidates[0].plan.micro_batches) == (64, 4)
+    with pytest.raises(SuperchipError, match="up to 10,000 requests a second"):
+        emulator.plan(SMALL, rate=float("inf"))

@@ -209,6 +209,12 @@ def test_the_drafter_is_charged_time_memory_and_cache():
     assert free.metrics.mean_itl_ms / free.metrics.mean_tpot_ms == pytest.approx(2.533, rel=0.01)
 
 
+def test_the_inputs_repeat_a_result_whose_drafter_has_another_cache_format():
+    first = emulator.simulate("nvidia/Llama-3.1-8B-Instruct-FP8", draft=SMALL, requests=2)
+    again = emulator.simulate(**first.inputs)
+    assert (again.memory, again.metrics) == (first.memory, first.metrics)
+
+
 def test_mtp_is_one_more_sharded_layer():
     options = {"chip": "gb200-nvl72", "ep": 16, "concurrency": 64}
     plain = emulator.simulate(DEEPSEEK, **options)
