@@ -12,7 +12,7 @@ from emulator.emulation import emulation_options
 from emulator.options import ALIASES, DeploymentOptions, flag, leaves
 from emulator.subject import session_options
 from runtime.execution.files import runtime_parts
-from topologies.documents import read_document, validating
+from topologies.documents import read_document, user_path, validating
 from topologies.doppler.merge import find_overrides
 from topologies.errors import SuperchipError, did_you_mean
 
@@ -67,8 +67,18 @@ def _named(kind: Any, given: dict[str, Any], where: str) -> dict[str, Any]:
             map(str, value if type(value) is list else [value])
         ):
             raise SuperchipError(f"{flag(name)} has a NUL character{where}.")
+        if type(value) is list and list[str] not in leaves(known[name].type):
+            if len(value) != 1:
+                raise SuperchipError(f"{flag(name)} takes one value in this command{where}.")
+            (value,) = value
+        if (
+            isinstance(value, str | Path)
+            and str(value)[:1] == "~"
+            and Path in leaves(known[name].type)
+        ):
+            value = str(user_path(value))
         if isinstance(value, str) and "Literal" in str(known[name].type):
             value = value.lower()
-        if value is not None and named.setdefault(name, value) is not value:
+        if value is not None and named.setdefault(name, value) not in [value]:
             raise SuperchipError(f"{flag(name)} is given twice{where}, under two names.")
     return named

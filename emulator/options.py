@@ -25,6 +25,8 @@ ByteCount = NewType("ByteCount", int)  # A plain int would make the flag refuse 
 _SCHEDULER = "The address of a Dask scheduler (default: this machine's cores)."
 
 ALIASES = {"tensor_parallel_size": "tp", "pipeline_parallel_size": "pp", "max_tokens": "osl"}
+PATH_OPTIONS = ("model", "chip", "trace", "calibration", "graph", "patch", "draft")
+"""Those that may name a file which bears on the result."""
 FILE_OPTIONS = ("config", "save", "csv", "html", "figures", "timeline", "timeline_window")
 """Those that do not bear on the result."""
 

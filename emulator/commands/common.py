@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 from pydantic_core import to_jsonable_python
 
 from emulator.arguments import parse
-from emulator.options import FILE_OPTIONS, ReportOptions, ServingOptions
+from emulator.options import FILE_OPTIONS, PATH_OPTIONS, ReportOptions, ServingOptions
 from emulator.serving.recorder import recorder_for, recording
 from reports import files
 from reports.records import SimulationResult
@@ -61,9 +61,7 @@ def check_outputs(options: object) -> None:
         return [p for place in given for p in (place if isinstance(place, list) else [place])]
 
     outputs = places("save", "csv", "html", "timeline", "predictions")
-    inputs = places(
-        "model", "chip", "trace", "config", "calibration", "file", "also", "graph", "patch"
-    )
+    inputs = places(*PATH_OPTIONS, "config", "file", "also")
     check_paths(outputs, inputs, *places("figures"))
 
 

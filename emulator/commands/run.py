@@ -11,15 +11,16 @@ from emulator.options_host import host_budgets
 from emulator.progress import reporter
 from emulator.results.host import host_use
 from emulator.results.record import build_result
-from emulator.sampling import Observer, Sampler
 from emulator.serving.service import Deployment, Service
-from emulator.session import Drafts, RouteObserver, ValueSession
 from emulator.setup import set_up
-from emulator.sources import assets_of, drafter_of, in_miniature
 from emulator.speculation.drafters import ModelDrafter, NgramDrafter
 from emulator.subject import model_of
+from emulator.values.prompts import encode_prompts, prompt_texts
+from emulator.values.sampling import Observer, Sampler
+from emulator.values.session import Drafts, RouteObserver, ValueSession
+from emulator.values.sources import assets_of, drafter_of, in_miniature
 from emulator.workloads.prompts import random_prompts
-from emulator.workloads.workload import Defaults, Workload, build_workload, refuse_together
+from emulator.workloads.workload import Defaults, Workload, build_workload
 from parallelism.execution import compile_program
 from parallelism.sharding import Program
 from reports.records import Output, ProviderRecord, RunResult
@@ -29,6 +30,7 @@ from runtime.models.catalog import Model
 from runtime.models.miniature import miniature
 from runtime.providers.base import Kernel
 from runtime.providers.choice import open_provider
+from runtime.providers.contract import Provider
 from runtime.weights.assets import Assets
 from runtime.weights.source import WeightSource
 from topologies.errors import SuperchipError
@@ -53,17 +55,27 @@ def generation(
     observe: Observer | None = None,
     observe_routes: RouteObserver | None = None,
 ) -> RunResult:
-    started, progress = perf_counter(), reporter.get()
-    texts = [options.prompt] if isinstance(options.prompt, str) else options.prompt or []
-    check_prompts(options, texts)
+    started, texts, budgets = perf_counter(), prompt_texts(options), host_budgets(options)
+    provider = open_provider(options.provider, budgets, optimization=options.optimization)
+    try:
+        return _generate(options, texts, provider, started, observe, observe_routes)
+    finally:
+        provider.shutdown()
 
+
+def _generate(
+    options: RunOptions,
+    texts: list[str],
+    provider: Provider,
+    started: float,
+    observe: Observer | None,
+    observe_routes: RouteObserver | None,
+) -> RunResult:
+    progress = reporter.get()
     # A built-in shape lets a bad plan be refused without the network.
     model = model_of(options)
     workload = build_workload(options, _defaults(model), [1] * len(texts))
     temperatures = _temperatures(options, len(workload.trace.prompts))
-    provider = open_provider(
-        options.provider, host_budgets(options), optimization=options.optimization
-    )
     provider.check([op for op, _ in model.graph().ops(Op)])
     set_up(replace(options, kv_cache_tokens=None), model, workload.longest)
 
@@ -83,34 +95,31 @@ def generation(
         loading = partial(progress, f"Loading on {provider.adapter}")
         return compile_program(program, provider, weights, deployment.engine.block_size, loading)
 
-    try:
-        weights = assets.weights()
-        kernels = [(pool, load(pool.program, weights)) for pool in deployment.pools]
-        drafts = draft_kernel = None
-        if shape := deployment.decode.speculation:
-            drafts = Drafts(NgramDrafter(shape.paths), shape.depth)
-            if shape.program and drafter and draft_assets:
-                common_tokens = min(m.config.vocabulary for m in (setup.model, drafter))
-                draft_kernel = load(shape.program, draft_assets.weights())
-                drafts.drafter = ModelDrafter(draft_kernel, shape.paths, common_tokens)
-        load_seconds = perf_counter() - started
-        total = int(workload.trace.prompts.sum() + workload.trace.outputs.sum()) - len(prompts)
-        session = ValueSession(
-            kernels,
-            prompts,
-            Sampler(temperatures, options.seed, observe),
-            frozenset() if options.ignore_eos else assets.end_tokens(),
-            lambda done: progress("Generating", min(done, total), total),
-            drafts,
-            observe_routes,
-        )
-        service = Service(deployment, workload, session=session)
-        service.run()
-        # The store is NumPy's if the model fell to that.
-        host = host_use(kernels[0][1].allocator.store, kernels, draft_kernel)
-        statistics = provider.statistics()
-    finally:
-        provider.shutdown()
+    weights = assets.weights()
+    kernels = [(pool, load(pool.program, weights)) for pool in deployment.pools]
+    drafts = draft_kernel = None
+    if shape := deployment.decode.speculation:
+        drafts = Drafts(NgramDrafter(shape.paths), shape.depth)
+        if shape.program and drafter and draft_assets:
+            common_tokens = min(m.config.vocabulary for m in (setup.model, drafter))
+            draft_kernel = load(shape.program, draft_assets.weights())
+            drafts.drafter = ModelDrafter(draft_kernel, shape.paths, common_tokens)
+    load_seconds = perf_counter() - started
+    total = int(workload.trace.prompts.sum() + workload.trace.outputs.sum()) - len(prompts)
+    session = ValueSession(
+        kernels,
+        prompts,
+        Sampler(temperatures, options.seed, observe),
+        frozenset() if options.ignore_eos else assets.end_tokens(),
+        lambda done: progress("Generating", min(done, total), total),
+        drafts,
+        observe_routes,
+    )
+    service = Service(deployment, workload, session=session)
+    service.run()
+    # The store is NumPy's if the model fell to that.
+    host = host_use(kernels[0][1].allocator.store, kernels, draft_kernel)
+    statistics = provider.statistics()
 
     outputs = [
         Output(
@@ -153,16 +162,6 @@ def _defaults(model: Model) -> Defaults:
     return Defaults(isl=min(128, half), osl=min(64, half), concurrency=None)
 
 
-def check_prompts(options: RunOptions, texts: list[str]) -> None:
-    if texts:
-        refuse_together(options, "prompt", "isl", "requests", "trace")
-    refuse_together(options, "chat", "random_weights", "miniature")
-    if options.chat and not texts:
-        raise SuperchipError("--chat needs a --prompt.")
-    if any("\ud800" <= character <= "\udfff" for text in texts for character in text):
-        raise SuperchipError("A --prompt is not valid UTF-8 text.")
-
-
 def _prompts(
     options: RunOptions, texts: list[str], model: Model, assets: Assets, workload: Workload
 ) -> tuple[list[list[int]], Workload]:
@@ -176,9 +175,7 @@ def _prompts(
             )
         return random_prompts(workload.trace, vocabulary, options.seed), workload
 
-    prompts = [assets.tokenizer.encode(text, chat=options.chat) for text in texts]
-    if max(max(prompt, default=0) for prompt in prompts) >= vocabulary:
-        raise SuperchipError(f"The tokenizer gives ids beyond the vocabulary of {vocabulary:,}.")
+    prompts = encode_prompts(options, assets, vocabulary)
     workload = build_workload(options, _defaults(model), [len(prompt) for prompt in prompts])
     trace = replace(workload.trace, prefix_ids=prompts, tokens_per_id=1)
     return prompts, replace(workload, trace=trace)

@@ -4,9 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from emulator.commands import common
+from emulator.options import PATH_OPTIONS
 from emulator.verification.options import VerifyOptions
 from emulator.verification.proof import prove
-from emulator.verification.recording import PATHS, Witness, to_record
+from emulator.verification.recording import Witness, to_record
 from emulator.verification.regression import check_record
 from emulator.verification.scope import PLAN, noting_given, refuse_misplaced
 from reports import files
@@ -21,7 +22,7 @@ def verify(options: VerifyOptions) -> VerificationResult:
     A check that fails raises nothing: look at the result's `passed`.
     """
     refuse_misplaced(options)
-    inputs = [getattr(options, name, None) for name in (*PATHS, "config", "check")]
+    inputs = [getattr(options, name, None) for name in (*PATH_OPTIONS, "config", "check")]
     common.check_paths([options.save, options.record], inputs)
     if options.check:
         result = check_record(options, Path(options.check))

@@ -45,14 +45,6 @@ class Span(NamedTuple):
     end: float
 
 
-def play(
-    priced: PricedProgram, placement: Placement, steps: Sequence[tuple[float, Load]]
-) -> list[Span]:
-    """Each step is issued at its time. The spans are in the order in which they end."""
-    stays = visits(priced, placement, [Step(*step) for step in steps])
-    return sorted((span for stay in stays for span in spans(priced, stay)), key=lambda s: s.end)
-
-
 def visits(
     priced: PricedProgram,
     placement: Placement,

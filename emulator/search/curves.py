@@ -36,6 +36,8 @@ class Curve:
     """Prompts a second, when it only prefills."""
     prefill_seconds: float
     """For one prompt, from the client to the decode pool."""
+    idle_ttft: float
+    """If it has nothing else to do, and so sees a request at once."""
 
     def requests_per_second(self, osl: float) -> Array:
         return self.batch * self.plan.attention_dp / (self.ttft + osl * self.tpot)
@@ -154,4 +156,5 @@ def _curve(
         + regime.chunks[0] * times.prompt[0]
         + transfer
     )
-    return Curve(plan, offload_gb, batch, ttft, tail, tpot, decode, rate, alone)
+    idle = float(cost.front.intake + times.admit[0] + regime.chunks[0] * times.prompt[0])
+    return Curve(plan, offload_gb, batch, ttft, tail, tpot, decode, rate, alone, idle)

@@ -34,4 +34,5 @@ class Goal:
 
     def strain(self, ttft: Numbers, tpot: Numbers) -> Array:
         """At most 1 within the limits."""
-        return np.maximum(ttft / self.ttft, tpot / self.tpot)
+        with np.errstate(invalid="ignore"):  # No limit is no strain, even on an infinite time.
+            return np.fmax(ttft / self.ttft, tpot / self.tpot)

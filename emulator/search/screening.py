@@ -127,7 +127,13 @@ def aggregated(goal: Goal, budget: Budget, curve: Curve) -> Family:
         carried = np.maximum.accumulate(each)
         ttft, tpot = (np.interp(goal.rate / dp, carried, y) for y in (curve.tail, curve.tpot))
         ttft = np.where(goal.rate / dp <= carried[-1], ttft, np.inf)
-        concurrency, rate = goal.rate * (curve.ttft + goal.osl * tpot), one * goal.rate
+        concurrency = goal.rate * (curve.ttft + goal.osl * tpot)
+        if not budget.dp:  # So many replicas that each has ended one request before its next.
+            busy = goal.rate * (curve.idle_ttft + goal.osl * curve.tpot[0])
+            idle = (np.ceil(busy + 1.5 * busy**0.5), curve.idle_ttft, curve.tpot[0], busy)
+            dp, ttft, tpot, concurrency = map(np.append, (dp, ttft, tpot, concurrency), idle)
+        one = np.ones_like(dp)
+        rate = one * goal.rate
     elif goal.concurrency:
         if dp[0] and not budget.dp:
             dp = np.unique(np.geomspace(1, dp[0], 72).round())

@@ -227,15 +227,22 @@ def _load(offer: Offer) -> int:
 def _next_size(finalist: Finalist, tried: list[Offer]) -> Offer | None:
     """The fewest replicas within the limits. The prefill pool grows if requests wait in it."""
     goal, last = finalist.goal, tried[-1]
-    if last.strain <= 1:
-        fewer = replace(last, plan=replace(last.plan, dp=last.plan.dp - 1))
-        has_seats = fewer.most * fewer.plan.dp > last.plan.dp * last.concurrency
-        known = any(o.plan.dp == fewer.plan.dp for o in tried)
-        return fewer if has_seats and not known and not last.prefill else None
-    if any(o.strain <= 1 for o in tried):
-        return None
+    if met := [offer for offer in tried if offer.strain <= 1]:
+        best = met[-1]
+        failed = max((offer.plan.dp for offer in tried if offer.strain > 1), default=0)
+        by_seats = best.plan.dp * best.concurrency // max(best.most, 1) + 1
+        # Down in growing steps, and once one has failed, by halves.
+        dp = (failed + best.plan.dp) // 2 if failed else best.plan.dp - 2 ** (len(met) - 1)
+        dp = max(dp, by_seats)
+        if best.prefill or not failed < dp < best.plan.dp:
+            return None
+        return _with_replicas(best, dp)
     if last.prefill and last.prefill_bound and last.tpot <= goal.tpot:
         more = replace(last, prefill=replace(last.prefill, dp=math.ceil(last.prefill.dp * 1.05)))
     else:
-        more = replace(last, plan=replace(last.plan, dp=math.ceil(last.plan.dp * 1.05)))
+        more = _with_replicas(last, math.ceil(last.plan.dp * 1.05))
     return more if more.gpus <= finalist.most_gpus else None
+
+
+def _with_replicas(offer: Offer, dp: int) -> Offer:
+    return replace(offer, plan=replace(offer.plan, dp=dp), most=offer.most * dp // offer.plan.dp)

@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from emulator.pages import Pages
 from emulator.serving.request import Request
 from emulator.speculation.tree import Tree
+from emulator.values.pages import Pages
 from runtime.providers.base import Chunk, Kernel
 
 LONGEST_MATCH = 4

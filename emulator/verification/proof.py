@@ -5,14 +5,14 @@ from contextlib import nullcontext
 import numpy as np
 
 from emulator.commands.common import inputs_of
-from emulator.commands.run import check_prompts
 from emulator.options import RunOptions
 from emulator.options_host import host_budgets
 from emulator.progress import reporter, silent
-from emulator.sampling import Sampler
 from emulator.setup import engine_of
-from emulator.sources import assets_of
 from emulator.subject import model_of
+from emulator.values.prompts import encode_prompts, prompt_texts
+from emulator.values.sampling import Sampler
+from emulator.values.sources import assets_of
 from emulator.verification.comparison import compare
 from emulator.verification.options import VerifyOptions
 from emulator.verification.plans import plans_to_prove
@@ -37,7 +37,7 @@ MAX_LOGITS = 500_000_000
 
 
 def prove(options: VerifyOptions) -> VerificationResult:
-    check_prompts(options, _texts(options))
+    prompt_texts(options)  # for its refusals, before anything is downloaded
     real = model_of(options)
     provider = open_provider(options.provider, host_budgets(options))
     provider.shutdown()
@@ -108,10 +108,6 @@ def basis(options: RunOptions, judge: str, tolerance: float) -> str:
     return f"{compared} The weights are seeded." if options.random_weights else compared
 
 
-def _texts(options: VerifyOptions) -> list[str]:
-    return [options.prompt] if isinstance(options.prompt, str) else options.prompt or []
-
-
 def _lengths(options: VerifyOptions, model: Model) -> tuple[int, int]:
     """Of the longest seeded prompt, and of each output."""
     limit = options.max_model_len or model.config.max_length
@@ -124,11 +120,9 @@ def _cases(
 ) -> tuple[list[Case], list[Case]]:
     """The user's, and `count` seeded ones."""
     (isl, osl), vocabulary = _lengths(options, model), model.config.vocabulary
-    prompts = [assets.tokenizer.encode(text, chat=options.chat) for text in _texts(options)]
+    prompts = encode_prompts(options, assets, vocabulary)
     if not all(prompts):
         raise SuperchipError("A --prompt has no tokens. Give some text.")
-    if any(max(prompt) >= vocabulary for prompt in prompts):
-        raise SuperchipError(f"The tokenizer gives ids beyond the vocabulary of {vocabulary:,}.")
     longest, requests = max([isl, *map(len, prompts)]), count + len(prompts)
     if longest + osl > (limit := options.max_model_len or model.config.max_length):
         raise SuperchipError(

@@ -12,7 +12,7 @@ import numpy as np
 
 from emulator.arguments import parse
 from emulator.commands.run import generation
-from emulator.options import FILE_OPTIONS, RunOptions, flag
+from emulator.options import FILE_OPTIONS, PATH_OPTIONS, RunOptions, flag
 from emulator.verification.options import VerifyOptions
 from emulator.verification.scope import HOST, VARIED, chosen, given
 from emulator.verification.script import Ids
@@ -22,7 +22,6 @@ from runtime.providers.base import Floats
 from topologies.errors import SuperchipError
 
 TOP = 5
-PATHS = ("model", "chip", "trace", "calibration", "graph", "patch", "draft")
 DERIVED = ("weights", "kv", "max_model_len", "step_overhead_ms")
 """Saved only if given. Otherwise they follow the model and the calibration, as the times do."""
 RUN = tuple(field.name for field in fields(RunOptions) if field.name not in FILE_OPTIONS)
@@ -40,7 +39,7 @@ class Witness:
         """`folder` is the record's."""
         result = generation(options, self.see_logits, self._see_routes)
         inputs = {
-            name: _from_folder(value, folder) if name in PATHS else value
+            name: _from_folder(value, folder) if name in PATH_OPTIONS else value
             for name, value in result.inputs.items()
             if name in REPEATED and (name not in DERIVED or getattr(options, name) is not None)
         }
@@ -111,7 +110,9 @@ def to_repeat(options: VerifyOptions, saved: SavedRun, path: Path) -> RunOptions
             f"{path} has the input {strangers[0]!r:.60}, which this version does not repeat. "
             "Record it again."
         )
-    inputs = {k: _in_folder(v, path.parent) if k in PATHS else v for k, v in saved.inputs.items()}
+    inputs = {
+        k: _in_folder(v, path.parent) if k in PATH_OPTIONS else v for k, v in saved.inputs.items()
+    }
     inputs |= {name: value for name, value in chosen(options).items() if name in VARIED}
     try:
         repeated = parse(RunOptions, inputs)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from emulator.sampling import Sampler
+from emulator.values.sampling import Sampler
 from emulator.verification.rig import UNSHARDED, Workbench
 from emulator.verification.script import Answer, Case, Ids, answers
 from emulator.verification.ties import Follower

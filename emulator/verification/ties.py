@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from emulator.sampling import Sampler
+from emulator.values.sampling import Sampler
 from emulator.verification.script import Ids
 from runtime.graph.experts import Route
 from runtime.providers.base import Chunk, Floats, Node, Outputs, Ranked, Subgraph

@@ -50,6 +50,9 @@ def test_summaries_fit_100_columns_and_json_stands_alone(superchip, arguments):
     ("arguments", "message"),
     [
         (f"simulate {SMALL} --tp 0", "--tp: input should be greater"),
+        (f"simulate {SMALL} --tp 1 --tensor-parallel-size 2", "--tp is given twice"),
+        (f"simulate {SMALL} --chip gh200 --chip h200-sxm", "--chip takes one value"),
+        (f"simulate {SMALL} --draft small.json --save small.json", "already an input"),
         (f"simulate {SMALL} --rate nan", "--rate"),
         (f"simulate {SMALL} --compute-scale inf", "--compute-scale"),
         (f"simulate {SMALL} --mode fast", "'functional', 'timed' or 'hybrid'"),

@@ -9,7 +9,7 @@ import emulator
 from emulator.cost.calibration import Calibration, LinkFit, Overheads, Tuning, load_calibration
 from emulator.cost.experts import ExpertsTerm, expected_busiest
 from emulator.cost.model import CostModel
-from emulator.cost.playback import play
+from emulator.cost.playback import Step, spans, visits
 from emulator.cost.pricing import PricedProgram
 from emulator.cost.terms import Routes
 from parallelism.placement import Placement
@@ -26,6 +26,12 @@ from topologies.profiles import load_chip
 
 MODELS = [LLAMA_70B, DEEPSEEK, "openai/gpt-oss-20b", "zai-org/GLM-5", "Qwen/Qwen3.5-397B-A17B"]
 GRAPHS = {name: find_model(name).graph() for name in MODELS}
+
+
+def play(costs, placement, steps):
+    """Each step is issued at its time. The spans are in the order in which they end."""
+    stays = visits(costs, placement, [Step(*step) for step in steps])
+    return sorted((span for stay in stays for span in spans(costs, stay)), key=lambda s: s.end)
 
 
 def priced(program, chip="gb200-nvl72", calibration=None):

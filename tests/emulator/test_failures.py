@@ -68,7 +68,7 @@ def test_an_unreachable_hub(tmp_path):
 
 LOSE_DEVICE = """
 from emulator.cli.main import main
-from emulator.session import ValueSession
+from emulator.values.session import ValueSession
 from runtime.providers.webgpu.device import open_device
 ValueSession._count = lambda *_, **__: open_device().gpu.destroy()
 main()

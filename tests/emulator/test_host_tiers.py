@@ -5,7 +5,7 @@ import re
 import pytest
 
 import emulator
-from emulator.session import ValueSession
+from emulator.values.session import ValueSession
 from reports.summaries.result import show_result
 from runtime.providers.webgpu.memory import WgpuMemory
 from runtime.providers.webgpu.native import Mapper

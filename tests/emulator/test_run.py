@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import emulator
-from emulator.sampling import Sampler
+from emulator.values.sampling import Sampler
 from runtime.providers.base import Outputs
 from runtime.weights.seeded import SeededWeights
 from tests.support import DEEPSEEK, FIXTURES, LLAMA_70B, MLA, MOE, RACK, WINDOWED, run, tokens_of

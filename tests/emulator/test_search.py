@@ -198,3 +198,9 @@ def test_a_search_keeps_a_runtime_profile_and_given_micro_batches(tmp_path):
     assert (found.best.inputs["block_size"], found.candidates[0].plan.micro_batches) == (64, 4)
     with pytest.raises(SuperchipError, match="up to 10,000 requests a second"):
         emulator.plan(SMALL, rate=float("inf"))
+
+
+def test_a_limit_that_only_idle_replicas_meet():
+    options = {"chip": "gb200-8gpu", "isl": 200, "osl": 50, "rate": 8}
+    best = emulator.plan("Qwen/Qwen3-32B", ttft=30, pp=1, **options).candidates[0]
+    assert (best.meets_limits, best.plan.tp) == (True, 1)

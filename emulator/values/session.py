@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from emulator.cost.pricing import Load
 from emulator.cost.terms import Routes
-from emulator.pages import Pages
-from emulator.sampling import Sampler
 from emulator.serving.batch import MicroBatch
 from emulator.serving.request import Request
 from emulator.serving.service import Pool
 from emulator.serving.speculative import SpeculativeBatch
 from emulator.speculation.drafters import Drafter, Wish
 from emulator.speculation.tree import Tree
+from emulator.values.pages import Pages
+from emulator.values.sampling import Sampler
 from parallelism.execution import move_cache
 from reports.records import SpeculationRecord
 from runtime.providers.base import Chunk, Kernel, Outputs

@@ -1,0 +1,1 @@
+"""What `run` adds to `simulate`: prompts, weights, real KV pages and chosen tokens."""
