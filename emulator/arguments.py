@@ -61,24 +61,24 @@ def _named(kind: Any, given: dict[str, Any], where: str) -> dict[str, Any]:
         if name not in known:
             hint = did_you_mean(flag(name), map(flag, known))
             raise SuperchipError(f"This command has no option {flag(name)}{where}.{hint}")
-        if isinstance(value, bool) and bool not in leaves(known[name].type):
-            raise SuperchipError(f"{flag(name)} needs a value{where}, not {value}.")
-        if name != "prompt" and "\0" in "".join(
-            map(str, value if type(value) is list else [value])
-        ):
-            raise SuperchipError(f"{flag(name)} has a NUL character{where}.")
-        if type(value) is list and list[str] not in leaves(known[name].type):
-            if len(value) != 1:
-                raise SuperchipError(f"{flag(name)} takes one value in this command{where}.")
-            (value,) = value
-        if (
-            isinstance(value, str | Path)
-            and str(value)[:1] == "~"
-            and Path in leaves(known[name].type)
-        ):
-            value = str(user_path(value))
-        if isinstance(value, str) and "Literal" in str(known[name].type):
-            value = value.lower()
+        value = _tidied(name, value, leaves(known[name].type), where)
         if value is not None and named.setdefault(name, value) not in [value]:
             raise SuperchipError(f"{flag(name)} is given twice{where}, under two names.")
     return named
+
+
+def _tidied(name: str, value: Any, kinds: list[Any], where: str) -> Any:
+    """Sees to what pydantic would let through, or would refuse though its meaning is plain."""
+    if isinstance(value, bool) and bool not in kinds:
+        raise SuperchipError(f"{flag(name)} needs a value{where}, not {value}.")
+    values = value if type(value) is list else [value]
+    if name != "prompt" and any("\0" in str(each) for each in values):
+        raise SuperchipError(f"{flag(name)} has a NUL character{where}.")
+    if list[str] not in kinds:
+        if len(values) != 1:
+            raise SuperchipError(f"{flag(name)} takes one value in this command{where}.")
+        (value,) = values
+    if Path in kinds and isinstance(value, str | Path) and str(value).startswith("~"):
+        return str(user_path(value))
+    is_choice = any(isinstance(kind, str) for kind in kinds)
+    return value.lower() if is_choice and isinstance(value, str) else value
