@@ -69,6 +69,8 @@ class ValueSession:
         self._decode_seconds, self._last_step_end = 0.0, perf_counter()
         self._sampler, self._end_tokens, self._progress = sampler, end_tokens, progress
         self._drafts, self._observe_routes = drafts, observe_routes
+        self._alone: Request | None = None
+        """The request that the last step decoded, if it did nothing else."""
 
     @property
     def decode_speed(self) -> float | None:
@@ -91,6 +93,7 @@ class ValueSession:
             chunks.append(Chunk(tokens[start:stop], start, table, cohort.group.index, last))
             cohorts[request] = cohort
 
+        self._foresee([] if batch.chunks else list(trees), chunks, pages)
         outputs = kernel.execute(chunks, logits=self._sampler.needs_logits)
         kept = self._take_tokens(dict(zip(cohorts, chunks, strict=True)), trees, outputs)
         if isinstance(batch, SpeculativeBatch) and trees:
@@ -127,8 +130,17 @@ class ValueSession:
 
     def _depth(self, request: Request) -> int:
         """Nothing is guessed beyond a request's last token."""
-        left = request.prompt + request.output - len(self.tokens[request.id])
-        return min(self._drafts.depth, left - 1) if self._drafts else 0
+        return min(self._drafts.depth, self._left(request) - 1) if self._drafts else 0
+
+    def _left(self, request: Request) -> int:
+        return request.prompt + request.output - len(self.tokens[request.id])
+
+    def _foresee(self, decoding: list[Request], chunks: list[Chunk], pages: Pages) -> None:
+        """A request that has had two steps to itself will probably have the next one too."""
+        last, self._alone = self._alone, decoding[0] if len(decoding) == 1 else None
+        if last and last is self._alone and self._left(last) > 1 and not self._drafts:
+            (chunk,) = chunks
+            chunk.pages, chunk.goes_on = pages.table(last, len(self.tokens[last.id]) + 1), True
 
     def _take_tokens(
         self, chunks: dict[Request, Chunk], trees: dict[Request, Tree], outputs: Outputs

@@ -66,6 +66,16 @@ class Chunk:
     """For RoPE and windows; by default a token's row."""
     mask: NDArray[np.uint32] | None = None
     """Bit `j % 32` of word `j // 32` of row `i` lets token `i` see token `j <= i` of this chunk."""
+    goes_on: bool = False
+    """The next step will probably be this sequence's alone, with the token that this one chooses.
+    The pages have a free row for that token, so a provider may start on it early."""
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it is one ordinary token, whose successor is wanted."""
+        return (
+            len(self.tokens) == self.outputs == 1 and self.positions is None and self.mask is None
+        )
 
 
 @dataclass(slots=True)

@@ -1,7 +1,8 @@
 """Runs a subgraph as one command buffer a pass, and encodes the next while the GPU works."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +34,18 @@ STEP_WORDS = 4096
 Words = NDArray[np.uint32]
 
 
+@dataclass
+class EarlyStep:
+    """A step that was started before anyone asked for it."""
+
+    chunk: Chunk
+    readback: Any
+
+    def answers(self, chunk: Chunk) -> bool:
+        pages = list(chunk.pages[: len(self.chunk.pages)])
+        return replace(chunk, pages=pages, goes_on=False) == self.chunk
+
+
 class WgpuKernel(Kernel):
     def __init__(
         self, provider: "WgpuProvider", subgraph: Subgraph, source: WeightSource, window_bytes: int
@@ -57,6 +70,7 @@ class WgpuKernel(Kernel):
         self._recorded: dict[Shape, Recorder] = {}
         self._bound: dict[Shape, BoundPass] = self._cache.table()
         self._scratch: dict[Scratch, Allocation] = {}
+        self._early: EarlyStep | None = None
 
         cache = self._resources.cache
         cache.reserve(1)
@@ -77,6 +91,7 @@ class WgpuKernel(Kernel):
         return loaded
 
     def _execute(self, chunks: Sequence[Chunk], logits: bool, watch: Watch | None) -> Outputs:
+        early, self._early = self._early, None
         watcher = None
         if watch:
             if len(self._program) < len(self.subgraph.nodes):
@@ -84,6 +99,8 @@ class WgpuKernel(Kernel):
             watcher = Watcher(watch, self.subgraph, chunks, self._store, self._scratch)
         with self._device.guarded():
             self._reserve(max(max(chunk.pages) for chunk in chunks))
+            if len(chunks) == 1 and chunks[0].decodes and not (logits or watch):
+                return self._decode_alone(chunks[0], early)
             # Short passes keep a CPU responsive, and a desktop GPU within its watchdog's patience.
             rows = 256 if self._resources.target.cpu else 2048
             results = [self._run(*fitted, logits, watcher) for fitted in self._fit(chunks, rows)]
@@ -97,6 +114,7 @@ class WgpuKernel(Kernel):
 
     def move_rows(self, moves: Sequence[tuple[int, int]]) -> None:
         if moves:
+            self._early = None
             with self._device.guarded():
                 self._reserve(max(map(max, moves)) // self.subgraph.page_size)
                 self._mover.move(moves)
@@ -105,6 +123,7 @@ class WgpuKernel(Kernel):
         return self._resources.cache.read(layer, pages)
 
     def write_cache(self, layer: int, pages: Sequence[int], entries: Floats) -> None:
+        self._early = None
         self._reserve(max(pages))
         self._resources.cache.write(layer, pages, entries)
 
@@ -153,10 +172,38 @@ class WgpuKernel(Kernel):
     def _run(self, words: Words, shape: Shape, logits: bool, watcher: Watcher | None) -> Outputs:
         rows, outputs = int(words[0]), int(words[1])
         follower = watcher.follow(self._recorded[shape], rows, outputs) if watcher else None
-        results = self._bind(shape).run(words, follower)
+        result = self._read(self._bind(shape).start(words, follower), rows, outputs)
+        result.logits = self._logits(shape, outputs) if logits else None
+        return result
+
+    def _decode_alone(self, chunk: Chunk, early: EarlyStep | None) -> Outputs:
+        """Starts the next step before it waits for this one, so that a GPU never waits for the
+        host. A wrong guess costs a whole step, which is why batches do without."""
+        if early and early.answers(chunk):
+            readback = early.readback
+        else:
+            ((words, shape),) = self._fit([chunk], 1)
+            readback = self._bind(shape).start(words)
+        guess = self._guess(chunk) if chunk.goes_on and not self._resources.target.cpu else None
+        result = self._read(readback, 1, 1)
+        if guess:
+            guess.chunk.tokens, self._early = result.tokens.tolist(), guess
+        return result
+
+    def _guess(self, last: Chunk) -> EarlyStep | None:
+        chunk = Chunk([0], last.start + 1, list(last.pages), last.group)
+        (parts,) = passes([chunk], 1)
+        words = self._resources.step.words(parts)
+        shape = self._shape(parts, len(words))
+        if shape in self._bound and self._bound[shape].ready:
+            return EarlyStep(chunk, self._bind(shape).start_early(words))
+        return None
+
+    def _read(self, readback: Any, rows: int, outputs: int) -> Outputs:
+        results = self._device.mapper.read(readback)
         layers, top_k = len(self._resources.routed_layers), self._resources.top_k
         routes = results[outputs : outputs + rows * layers * top_k].reshape(rows, layers, top_k)
-        return Outputs(results[:outputs], routes, self._logits(shape, outputs) if logits else None)
+        return Outputs(results[:outputs], routes)
 
     def _logits(self, shape: Shape, outputs: int) -> Floats:
         tensor = self._recorded[shape][self.subgraph.nodes[-1].op.inputs[0]]

@@ -1,5 +1,6 @@
 """Submitting a recorded pass: as one command buffer if its operands all fit, else in pieces."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
@@ -13,6 +14,7 @@ from runtime.providers.webgpu.dispatches import STEP, Dispatch
 from runtime.providers.webgpu.layout import Scratch
 from runtime.providers.webgpu.native import Command
 from runtime.providers.webgpu.recorder import RESULTS, Recorder
+from runtime.providers.webgpu.step import FIRST_TOKEN_BYTE
 from runtime.store.allocation import Allocation
 from runtime.store.cycle import Cycle
 
@@ -62,7 +64,10 @@ class BoundPass:
         ]
         # The last step, after the dispatches, copies the results out.
         self.cycle = Cycle(kernel.allocator.store, [*operands, [self._results]])
-        self._readback = device.readback_buffer(4 * recorded.words[RESULTS])
+        self._readbacks = deque(
+            device.readback_buffer(4 * recorded.words[RESULTS]) for _ in range(2)
+        )
+        """They take turns, so that one pass can be read while the next one runs."""
         self._bindings = Bindings(device, recorded.dispatches, operands)
         self._ahead = ahead
         self._commands: list[Command] = []
@@ -78,23 +83,40 @@ class BoundPass:
             self._encoded = None
             self._bindings.compile()
 
-    def run(
-        self, words: NDArray[np.uint32], follower: Iterator[None] | None = None
-    ) -> NDArray[np.uint32]:
-        """From the contents of the step buffer to those of the results buffer. With a `follower`,
-        the dispatches are submitted one by one, and it is advanced after each."""
+    @property
+    def ready(self) -> bool:
+        """Whether starting it takes only a submission."""
+        return self.cycle.settled and self._encoded is not None
+
+    def start(self, words: NDArray[np.uint32], follower: Iterator[None] | None = None) -> Any:
+        """Takes the contents of the step buffer, and returns the buffer that the results will be
+        in. With a `follower`, the dispatches are submitted one by one, and it is advanced after
+        each."""
         if not self.cycle.settled:
             self.cycle.settle()
             self.prepare()
         if follower:
             self.cycle.turn(lambda steps: self._submit_singly(steps, words, follower))
         elif self._encoded:
-            self._hand_over(words)
-            self._device.queue.submit([self._encoded])
-            self._encoded = self._encode(self._commands, last=True)
+            return self._submit_encoded(words)
         else:
             self.cycle.turn(lambda steps: self._submit(steps, words))
-        return self._device.mapper.read(self._readback)
+        return self._readbacks[0]
+
+    def start_early(self, words: NDArray[np.uint32]) -> Any:
+        """When it is `ready`: as `start`, but its token is what the pass before it chooses."""
+        relay = self._device.gpu.create_command_encoder()
+        relay.copy_buffer_to_buffer(
+            self._results.storage, 0, self._step.storage, FIRST_TOKEN_BYTE, 4
+        )
+        return self._submit_encoded(words, relay.finish())
+
+    def _submit_encoded(self, words: NDArray[np.uint32], *before: Any) -> Any:
+        self._hand_over(words)
+        self._device.queue.submit([*before, self._encoded])
+        self._readbacks.rotate()
+        self._encoded = self._encode(self._commands, last=True)
+        return self._readbacks[1]
 
     def _submit(self, steps: range, words: NDArray[np.uint32]) -> None:
         """Does not wait, so the next operands are read and uploaded while these steps compute."""
@@ -120,6 +142,6 @@ class BoundPass:
         encoder, seconds = self._device.encode(commands)
         self._kernel.collective_seconds += seconds
         if last:
-            readback = self._readback
+            readback = self._readbacks[0]
             encoder.copy_buffer_to_buffer(self._results.storage, 0, readback, 0, readback.size)
         return encoder.finish()

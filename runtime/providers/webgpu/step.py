@@ -18,6 +18,7 @@ HEADER_WORDS = 4
 FIELDS = ("token", "position", "cache_row", "pages", "mask", "mask_start", "turn", "chunk_tokens")
 """A record's first words. `pages` and `mask` are places in the buffer; a mask at 0 is none. `turn`
 numbers the rows of an attention group. The cosines and sines of each rotation follow."""
+FIRST_TOKEN_BYTE = 4 * (HEADER_WORDS + FIELDS.index("token"))
 
 
 @dataclass(frozen=True)
