@@ -33,7 +33,7 @@ class Settings:
     fusion: bool = True
     caching: bool = True
     workers: bool = True
-    """NumPy deals large ops out to threads, and wgpu encodes a pass while the last one runs."""
+    """NumPy deals large ops out to threads, and wgpu gets a pass ready while the last one runs."""
     threads: ThreadCount = field(default_factory=lambda: min(os.cpu_count() or 1, 8))
 
     def changed(

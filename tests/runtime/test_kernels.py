@@ -39,10 +39,42 @@ def test_the_gpu_family(device, fields):
     assert same(actual, unsharded_logits(graph, lengths=lengths))
 
 
+def test_the_gpu_family_with_heads_together_and_rows_abreast(device, monkeypatch):
+    monkeypatch.setattr("runtime.providers.webgpu.lowering.attention.BUSY", 0)
+    graph = tiny_graph(num_hidden_layers=1, num_key_value_heads=1)
+    actual = logits(shard(graph, Plan()), gpu_family(device), [70])
+    assert same(actual, unsharded_logits(graph, lengths=[70]))
+
+
 def test_the_gpu_family_with_large_tiles_wide_rows_and_split_keys(device):
     graph = tiny_graph(num_hidden_layers=1, hidden_size=520, intermediate_size=600, head_dim=20)
     actual = logits(shard(graph, Plan()), gpu_family(device), [1030])
     assert same(actual, unsharded_logits(graph, lengths=[1030]))
+
+
+@pytest.mark.parametrize(
+    ("fields", "binding_bytes"),
+    [
+        *((fields, 2**27) for fields in SHAPES.values()),
+        ({"head_dim": 40, "num_key_value_heads": 1}, 2**15),
+    ],
+    ids=[*SHAPES, "split keys in several windows, with a replicated head"],
+)
+def test_the_gpu_family_makes_a_lone_rows_heads_within_attention(device, fields, binding_bytes):
+    program, rng = (
+        shard(tiny_graph(**fields, num_hidden_layers=1), Plan(tp=2)),
+        np.random.default_rng(0),
+    )
+    gpu = gpu_family(device, binding_bytes=binding_bytes)
+    kernel, plain = compiled(program, gpu), compiled(program)
+    pages = rng.permutation(60).tolist()
+    entries = rng.normal(size=(240, 1, 1, plain.subgraph.caches()[0].entry_size)).repeat(2, axis=1)
+    for each in (kernel, plain):
+        each.write_cache(0, pages, entries.astype(np.float32))
+    for row in (0, 1, 200, 201):
+        chunks = [Chunk([row % 37], row, pages)]
+        assert same(*(each.execute(chunks, logits=True).logits for each in (kernel, plain)))
+    assert same(kernel.read_cache(0, pages), plain.read_cache(0, pages))
 
 
 @pytest.mark.parametrize("rows", [3, 7, 13, 40])

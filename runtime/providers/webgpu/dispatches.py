@@ -44,6 +44,11 @@ class Dispatcher:
         self.words: dict[Scratch, int] = {}
         self.largest_bytes = 0
 
+    @property
+    def lone(self) -> bool:
+        """Whether the node's kernels are made for exactly one row."""
+        return False
+
     def size(self, scratch: Scratch) -> int:
         return round_up(4 * self.words[scratch], TEXTURE_ROW_BYTES if scratch.texture else 16)
 
@@ -90,6 +95,7 @@ class Dispatcher:
                 constants[name] = bound.layout
         constants["record"] = self._record
         constants["of_outputs"] = self.node.op.rows is Measure.OUTPUTS
+        constants["lone"] = self.lone
         textures = frozenset(
             name for name, b in zip((*read, *writes), buffers, strict=True) if b.texture
         )

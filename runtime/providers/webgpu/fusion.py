@@ -55,7 +55,9 @@ def _fuse_layer(nodes: list[Node], apart: Callable[[Node], bool]) -> list[Fused]
                     absorb(fused, rope)
                     inputs += rope.node.op.inputs
                 for value in inputs:
-                    if (norm := maker(value, Norm)) and _spans_head(norm.node.op):
+                    # Each thread would sum a latent, which is far wider than a head, on its own.
+                    norm = maker(value, Norm)
+                    if norm and _spans_head(norm.node.op) and not _spans_row(norm.node.op):
                         absorb(fused, norm)
             elif isinstance(op, Activation | AllReduce | Add):
                 last = op.inputs[-1]

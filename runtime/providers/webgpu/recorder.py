@@ -79,6 +79,11 @@ class Recorder(Dispatcher):
     def rows(self, value: Value) -> int:
         return self.shape.outputs if value.rows is Measure.OUTPUTS else self.shape.rows
 
+    @property
+    def lone(self) -> bool:
+        """On a GPU, such a kernel is so short that waiting to read the row count shows."""
+        return not self.cpu and self.rows(self.node.op.outputs[0]) == 1
+
     def rotation_offset(self, rotation: Rotation) -> int:
         step = self.resources.step
         return step.layout.rotation_offsets[step.rotations.index(rotation)]

@@ -1,5 +1,6 @@
 // For CPUs: a thread for each task, walking its keys with one loop iteration for each.
 % include "attention.wgsl"
+% set together, threads = tasks.together, tasks.threads
 % set key_quads = entry.key_words // 4
 % set value_quads = entry.value_words // 4
 

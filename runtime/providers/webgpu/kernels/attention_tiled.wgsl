@@ -1,107 +1,172 @@
-// For GPUs: a workgroup for each task. Each thread scores one key of a tile; then the threads
-// regroup as slices of keys by vec4s of the value, so that values are read in whole lines.
+// For GPUs. A team of `lanes` threads reads a tile of four entries, in whole lines, and keeps a
+// softmax of its own. A workgroup has `abreast` tasks, which in a prompt read the same entries.
+// Each task's keys are divided among `slices` teams, whose softmaxes are joined at the end.
 % include "attention.wgsl"
+% set together, abreast, threads, lanes = tasks.together, tasks.abreast, tasks.threads, tasks.lanes
 % set key_quads = entry.key_words // 4
 % set value_quads = entry.value_words // 4
-% set slices = [threads // value_quads, 16] | min
-var<workgroup> queries: array<vec4<f32>, {{ together * key_quads }}>;
-var<workgroup> entries: array<u32, {{ threads }}>;
-var<workgroup> scores: array<f32, {{ together * threads }}>;
-var<workgroup> highs: array<f32, {{ together * 16 }}>;
-var<workgroup> slice_values: array<vec4<f32>, {{ slices * value_quads }}>;
-var<workgroup> slice_totals: array<f32, {{ slices }}>;
+// A latent entry has no value of its own, but that of its key.
+% set value_start = entry.value_offset // 4
+% set key_loads = range(0, key_quads, lanes)
+% set value_loads = range(0, value_quads, lanes)
+% set teams = threads // lanes
+% set slices = teams // abreast
+// One spare element for each team keeps the teams off each other's banks.
+% set pitch = teams * (lanes + 1)
+var<workgroup> products: array<vec4<f32>, {{ together * pitch }}>;
+var<workgroup> lengths: array<u32, {{ abreast }}>;
+var<workgroup> highs: array<f32, {{ teams }}>;
+var<workgroup> totals: array<f32, {{ teams }}>;
+var<workgroup> weighted: array<vec4<f32>, {{ teams * value_quads }}>;
+
+% if lone
+% include "attention_lone.wgsl"
+% else
+fn query(task: Task, i: u32, quad: u32) -> vec4<f32> { return q[query_at(task, i) + quad]; }
+% endif
+
+{% macro quad(start, count) -%}
+{{ "%du + lane" % start if start + lanes <= count else "min(%du + lane, %du)" % (start, count - 1) }}
+{%- endmacro %}
+
+// Where four keys lie, from the one that is `offset` into the task.
+fn keys_at(task: Task, offset: u32) -> vec4<u32> {
+    if task.first + offset >= task.stop { return vec4(ELSEWHERE); }
+    let keys = task.first + offset + vec4(0u, 1u, 2u, 3u);
+    let real = min(keys, vec4(task.stop - 1u));
+    let at = vec4(key_at(task, real.x), key_at(task, real.y), key_at(task, real.z), key_at(task, real.w));
+    return select(vec4(ELSEWHERE), at, keys == real);
+}
+
+% macro load(name, start, quads)
+        % for key in range(4)
+        % for d in range(0, quads, lanes)
+        var {{ name }}{{ key }}_{{ d }} = cache[at[{{ key }}] + {{ start }}u + {{ quad(d, quads) }}];
+        % endfor
+        % endfor
+% endmacro
+
+// Put in afterwards, since a choice at each load would make the loads wait for each other.
+% macro use_new_entry(name, start, quads)
+        % for key in range(4) if lone
+        if task.first + offset + {{ key }}u == row_cache_row(task.row) {
+            % for d in range(0, quads, lanes)
+            {{ name }}{{ key }}_{{ d }} = new_entry({{ start }}u + {{ quad(d, quads) }});
+            % endfor
+        }
+        % endfor
+% endmacro
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let task = find_task(workgroup_number(id));
-    if task.row >= row_count() { return; }
-    let quad = thread % {{ value_quads }}u;
-    let slice = thread / {{ value_quads }}u;
-    for (var i = thread; i < {{ together * key_quads }}u; i += {{ threads }}u) {
-        queries[i] = q[query_at(task, 0u) + i] * {{ scale }}f;
-    }
+    let lane = thread % {{ lanes }}u;
+    let team = thread / {{ lanes }}u;
+    let slice = team % {{ slices }}u;
+    let task = find_task(workgroup_number(id) * {{ abreast }}u + team / {{ slices }}u);
+    let live = task.row < row_count();
+    // All threads must reach the barriers, so they loop as long as the longest task.
+    var length = task.stop - min(task.first, task.stop);
+    % if abreast > 1
+    if lane == 0u && slice == 0u { lengths[team / {{ slices }}u] = length; }
+    workgroupBarrier();
+    % for other in range(abreast)
+    length = max(length, lengths[{{ other }}]);
+    % endfor
+    % else
+    if !live { return; }
+    % endif
+    var next = keys_at(task, 4u * slice);
+    % if lone
+    make_heads(task, thread);
+    % endif
+
     % for i in range(together)
+    % for d in key_loads
+    var q{{ i }}_{{ d }} = vec4(0.0);
+    if live && {{ d }}u + lane < {{ key_quads }}u { q{{ i }}_{{ d }} = query(task, {{ i }}u, {{ d }}u + lane) * {{ scale }}f; }
+    % endfor
     var highest{{ i }} = LOWEST;
     var total{{ i }} = 0.0;
-    var values{{ i }} = vec4(0.0);
+    % for d in value_loads
+    var values{{ i }}_{{ d }} = vec4(0.0);
+    % endfor
     % endfor
 
-    for (var first = task.first; first < task.stop; first += {{ threads }}u) {
-        var at = ELSEWHERE;
-        if first + thread < task.stop { at = key_at(task, first + thread); }
-        let seen = at != ELSEWHERE;
+    for (var done = 0u; done < length; done += {{ 4 * slices }}u) {
+        let offset = done + 4u * slice;
+        let seen = next != vec4(ELSEWHERE);
+        let at = select(vec4(0u), next, seen);
+        {{ load("k", 0, key_quads) }}
+        // The values are asked for at once, if there are registers for them.
+        {{ load("v", value_start, value_quads) if value_start and together < 4 }}
+        next = keys_at(task, offset + {{ 4 * slices }}u);
+        {{ use_new_entry("k", 0, key_quads) }}
         workgroupBarrier();
         % for i in range(together)
-        var products{{ i }} = vec4(0.0);
+        var sums{{ i }} = vec4(0.0);
+        % for d in key_loads
+        % for part in "xyzw"
+        sums{{ i }} = fma(vec4(q{{ i }}_{{ d }}.{{ part }}), vec4({% for key in range(4) %}k{{ key }}_{{ d }}.{{ part }}, {% endfor %}), sums{{ i }});
         % endfor
-        if seen {
-            % for d in range(key_quads)
-            let k{{ d }} = cache[at + {{ d }}u];
-            % for i in range(together)
-            products{{ i }} += queries[{{ i * key_quads + d }}] * k{{ d }};
-            % endfor
-            % endfor
-        }
-        entries[thread] = select(0u, at, seen) + {{ entry.value_offset // 4 }}u;
-        % for i in range(together)
-        let score{{ i }} = select(LOWEST, dot(products{{ i }}, vec4(1.0)), seen);
-        scores[{{ i * threads }}u + thread] = score{{ i }};
         % endfor
+        products[{{ i * pitch }}u + thread + team] = sums{{ i }};
+        % endfor
+        {{ load("v", value_start, value_quads) if value_start and together == 4 }}
         workgroupBarrier();
+        {{ use_new_entry("v", value_start, value_quads) if value_start }}
 
-        if thread < {{ together * 16 }}u {
-            let start = thread / 16u * {{ threads }}u + thread % 16u;
-            var high = LOWEST;
-            % for other in range(0, threads, 16)
-            high = max(high, scores[start + {{ other }}u]);
-            % endfor
-            highs[thread] = high;
-        }
-        workgroupBarrier();
         % for i in range(together)
-        var top{{ i }} = highest{{ i }};
-        % for other in range(16)
-        top{{ i }} = max(top{{ i }}, highs[{{ 16 * i + other }}]);
-        % endfor
-        scores[{{ i * threads }}u + thread] = select(0.0, exp(score{{ i }} - top{{ i }}), seen);
-        total{{ i }} *= exp(highest{{ i }} - top{{ i }});
-        values{{ i }} *= exp(highest{{ i }} - top{{ i }});
-        highest{{ i }} = top{{ i }};
-        % endfor
-        workgroupBarrier();
-
-        // Unrolled in runs, so that many loads are in flight.
-        % for run in range(0, threads, slices) | batch(16)
-        if slice < {{ slices }}u && first + {{ run[0] }}u < task.stop {
-            % for start in run
-            let key{{ start }} = min(slice + {{ start }}u, {{ threads - 1 }}u);
-            let v{{ start }} = cache[entries[key{{ start }}] + quad];
+        {
+            var scores = products[{{ i * pitch }}u + team * {{ lanes + 1 }}u];
+            % for other in range(1, lanes)
+            scores += products[{{ i * pitch + other }}u + team * {{ lanes + 1 }}u];
             % endfor
-            % for start in run
-            if {{ "true" if start + slices <= threads else "slice < %du" % (threads - start) }} {
-                % for i in range(together)
-                total{{ i }} += scores[{{ i * threads }}u + key{{ start }}];
-                values{{ i }} += scores[{{ i * threads }}u + key{{ start }}] * v{{ start }};
-                % endfor
-            }
+            scores = select(vec4(LOWEST), scores, seen);
+            let top = max(highest{{ i }}, max(max(scores.x, scores.y), max(scores.z, scores.w)));
+            let weights = select(vec4(0.0), exp(scores - top), seen);
+            let kept = exp(highest{{ i }} - top);
+            highest{{ i }} = top;
+            total{{ i }} = total{{ i }} * kept + dot(weights, vec4(1.0));
+            % for d in value_loads
+            values{{ i }}_{{ d }} *= kept;
+            % for key in range(4)
+            values{{ i }}_{{ d }} = fma(vec4(weights[{{ key }}]), {{ "v" if value_start else "k" }}{{ key }}_{{ d }}, values{{ i }}_{{ d }});
+            % endfor
             % endfor
         }
         % endfor
     }
 
     % for i in range(together)
-    workgroupBarrier();
-    if slice < {{ slices }}u {
-        slice_values[thread] = values{{ i }};
-        if quad == 0u { slice_totals[slice] = total{{ i }}; }
-    }
-    workgroupBarrier();
-    if slice == 0u {
-        % for other in range(1, slices)
-        values{{ i }} += slice_values[{{ other * value_quads }}u + quad];
-        total{{ i }} += slice_totals[{{ other }}];
+    {
+        let first = team - slice;
+        if lane == 0u { highs[team] = highest{{ i }}; }
+        workgroupBarrier();
+        var top = LOWEST;
+        % for other in range(slices)
+        top = max(top, highs[first + {{ other }}u]);
         % endfor
-        emit(task, {{ i }}u, quad, highest{{ i }}, total{{ i }}, values{{ i }});
+        let kept = exp(highest{{ i }} - top);
+        if lane == 0u { totals[team] = total{{ i }} * kept; }
+        % for d in value_loads
+        if {{ d }}u + lane < {{ value_quads }}u { weighted[team * {{ value_quads }}u + {{ d }}u + lane] = values{{ i }}_{{ d }} * kept; }
+        % endfor
+        workgroupBarrier();
+        % for start in range(0, value_quads, slices * lanes)
+        if live && {{ start }}u + slice * {{ lanes }}u + lane < {{ value_quads }}u {
+            let quad = {{ start }}u + slice * {{ lanes }}u + lane;
+            var total = 0.0;
+            var values = vec4(0.0);
+            % for other in range(slices)
+            total += totals[first + {{ other }}u];
+            values += weighted[(first + {{ other }}u) * {{ value_quads }}u + quad];
+            % endfor
+            emit(task, {{ i }}u, quad, top, total, values);
+        }
+        % endfor
     }
     % endfor
+    % if lone
+    store_entry(task, thread);
+    % endif
 }

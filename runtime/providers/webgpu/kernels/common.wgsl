@@ -3,7 +3,7 @@
 
 const LOWEST = -3.0e38f;
 
-fn row_count() -> u32 { return step[{{ 1 if of_outputs else 0 }}]; }
+fn row_count() -> u32 { return {{ "1u" if lone else "step[1]" if of_outputs else "step[0]" }}; }
 fn record_at(row: u32) -> u32 { return {{ record.header }}u + row * {{ record.words }}u; }
 % for field in record.fields
 fn row_{{ field }}(row: u32) -> u32 { return step[record_at(row) + {{ loop.index0 }}u]; }

@@ -7,7 +7,7 @@ from runtime.graph import collectives, ops
 from runtime.graph.attention import Attention, Rope
 from runtime.graph.experts import Experts, Route
 from runtime.providers.webgpu.fusion import Fused
-from runtime.providers.webgpu.lowering import attention, custom, experts, matmul, rowwise
+from runtime.providers.webgpu.lowering import attention, custom, experts, heads, matmul, rowwise
 from runtime.providers.webgpu.recorder import Recorder, Resources, Shape
 
 LOWERINGS: dict[type[ops.Op], Callable[..., Any]] = {
@@ -20,7 +20,7 @@ LOWERINGS: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Sample: rowwise.sample,
     ops.Linear: matmul.linear,
     ops.HeadLinear: matmul.head_linear,
-    Rope: attention.rope,
+    Rope: heads.rope,
     Attention: attention.attention,
     Route: experts.route,
     Experts: experts.experts,

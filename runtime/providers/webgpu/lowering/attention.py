@@ -1,152 +1,110 @@
 """Attention: prepare the heads and fill the cache, attend, and merge if the keys were split."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from runtime.graph.attention import Attention, Rope
 from runtime.graph.ops import Norm
-from runtime.graph.tensors import Value
 from runtime.providers.webgpu.cache import EntryLayout
-from runtime.providers.webgpu.dispatches import Bound
-from runtime.providers.webgpu.layout import Layout
+from runtime.providers.webgpu.dispatches import Bound, Reads
+from runtime.providers.webgpu.lowering.heads import Heads
 from runtime.providers.webgpu.recorder import Recorder
-from topologies.units import ceil_div
+from topologies.units import ceil_div, power_of_two
 
-GPU_KEYS = 256
-"""Keys that a workgroup scores at once, one for each thread."""
-WIDE_WORDS, WIDE_KEYS = 256, 64
-"""With entries this wide, even a short context repays the dispatch that merges its splits."""
 CPU_KEYS = 32_768
 """The most keys that one thread walks, which keeps it under the loop cap."""
+GPU_THREADS = 128
+SPLIT_WORDS = 16_384
+"""What a GPU's workgroup reads of the cache at once. A split gets no less."""
+BUSY = 256
+"""So many workgroups keep an H100 busy."""
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Heads that are read from one input, normalised, rotated and put into place."""
+class Tasks:
+    """How attention is dealt out. A task is some query heads of one row, and some of its keys."""
 
-    source: Layout
-    heads: int
-    size: int
-    offset: int
-    """In the head that it is a piece of."""
-    pitch: int
-    """From one such head to the next."""
-    cached: bool = False
-    eps: float | None = None
-    angles: int = 0
-    """Where its cosines start in a row's record."""
-    pairs: int = 0
-    interleaved: bool = False
-
-
-class Heads:
-    """Collects the pieces of one `heads.wgsl` dispatch."""
-
-    def __init__(self, r: Recorder, earlier: Sequence[Norm | Rope]) -> None:
-        self._r = r
-        self._makers = {
-            made.name: (op, source)
-            for op in earlier
-            for source, made in zip(op.inputs, op.outputs, strict=True)
-        }
-        self._pieces: list[Piece] = []
-        self._reads: dict[str, Bound] = {}
-
-    def add(self, value: Value, offset: int, pitch: int, *, cached: bool = False) -> None:
-        r, index, axis = self._r, len(self._pieces), value.axis
-        piece = Piece(Layout(0, 0, 0), axis.most, axis.unit, offset, pitch, cached)
-        while value.name in self._makers:
-            op, value = self._makers[value.name]
-            if isinstance(op, Norm):
-                piece = replace(piece, eps=op.eps)
-                self._reads[f"gain{index}"] = r.weights.array(r.node, op.gain)
-            else:
-                turn = op.rotation
-                piece = replace(piece, angles=r.rotation_offset(turn), interleaved=turn.interleaved)
-                piece = replace(piece, pairs=len(turn.frequencies))
-        self._reads[f"x{index}"] = r[value]
-        self._pieces.append(replace(piece, source=r[value].layout))
-
-    @property
-    def copies(self) -> int:
-        return max(piece.source.copies for piece in self._pieces)
-
-    def dispatch(self, writes: dict[str, Bound], **constants: Any) -> None:
-        longest = max(piece.size for piece in self._pieces)
-        lanes = 1 if self._r.cpu else min(longest, 64)
-        columns = lanes * sum(piece.heads for piece in self._pieces)
-        constants |= {"pieces": tuple(self._pieces), "lanes": lanes}
-        iterations = 2 * sum(piece.size for piece in self._pieces)
-        self._r.each("heads", self.copies, columns, self._reads, writes, iterations, **constants)
-
-
-def rope(r: Recorder, op: Rope) -> None:
-    for value in op.outputs:
-        heads = Heads(r, [op])
-        heads.add(value, 0, value.axis.unit)
-        heads.dispatch({"y": r.output((value,), heads.copies)})
+    together: int
+    """The heads of a task. They have one KV head, and share its loads."""
+    splits: int
+    """The tasks among which a head's keys are divided."""
+    threads: int
+    lanes: int = 1
+    """On a GPU, the threads that share an entry."""
+    abreast: int = 1
+    """On a GPU, the tasks of a workgroup, which are neighbouring rows."""
 
 
 def attention(r: Recorder, op: Attention, before: Sequence[Norm | Rope] = ()) -> None:
     entry, cache = EntryLayout.of(op), r.resources.cache
-    count, rows = op.heads.most, r.shape.rows
+    heads = _heads(r, op, entry, before)
+    rows, copies, count = r.shape.rows, heads.copies, op.heads.most
+    y = r.output(op.outputs, copies)
+    keys = min(r.shape.context, op.window + r.shape.context // 8) if op.window else r.shape.context
+    tasks = _deal_out(r, entry, copies * count, count // entry.heads, keys)
+    row_tasks = copies * count // tasks.together * tasks.splits
 
-    heads = Heads(r, before)
-    offset = 0
+    windows = cache.windows[r.node.layer]
+    parts = tasks.splits * len(windows)
+    sinks = r.weights.array(r.node, op.sinks) if op.sinks else None
+    finish: dict[str, Any] = {"heads": count, "value_size": op.value_size, "parts": parts}
+    finish |= {"entry": entry, "sink_copies": op.heads.shards}
+    results: dict[str, Bound] = {"y": y}
+    if parts > 1:
+        words = copies * count * parts * (entry.value_words + 4)
+        results = {"partials": r.scratch("attention", rows, words)}
+    for index, window in enumerate(windows):
+        place: dict[str, Any] = {"cache_window": index, "window_pages": cache.window_pages}
+        reads: Reads = {"sinks": sinks if parts == 1 else None}
+        if r.lone:
+            reads |= heads.reads
+            place["pieces"] = tuple(heads.pieces)
+        else:
+            q = r.temporary(f"queries/{op.key_size}", rows, copies, count * entry.key_words)
+            heads.dispatch({"y": q, "cache": window}, entry=entry, **place)
+            read_bytes = rows * row_tasks * keys // tasks.splits * 4 * entry.words
+            mirrored = r.cpu and read_bytes > 8 * window.size
+            reads |= {"q": q, "cache": r.mirror(window, window.size // 4) if mirrored else window}
+        r.dispatch(
+            "attention_serial" if r.cpu else "attention_tiled",
+            ceil_div(rows * row_tasks, tasks.threads if r.cpu else tasks.abreast),
+            reads,
+            results | {"cache": window} if r.lone else results,
+            tasks=tasks,
+            copies=copies,
+            scale=op.scale,
+            reach=op.window,
+            **(place | finish),
+        )
+    if parts > 1:
+        reads = {**results, "sinks": sinks}
+        r.each("attention_merge", copies, y.layout.width, reads, {"y": y}, 2 * parts, **finish)
+
+
+def _heads(r: Recorder, op: Attention, entry: EntryLayout, before: Sequence[Norm | Rope]) -> Heads:
+    heads, offset = Heads(r, before), 0
     for query, key in zip(op.queries, op.cached, strict=False):
         heads.add(query, offset, entry.key_words)
         heads.add(key, offset, entry.words, cached=True)
         offset += key.axis.unit
     for value in op.cached[op.parts :]:
         heads.add(value, entry.value_offset, entry.words, cached=True)
-    copies = heads.copies
-    q = r.temporary(f"queries/{op.key_size}", rows, copies, count * entry.key_words)
-    y = r.output(op.outputs, copies)
+    return heads
 
-    # Query heads of one KV head share its loads, unless that would leave a GPU idle.
-    group = count // entry.heads
-    most = 4 if r.cpu or rows * copies * count >= 1024 else 1
-    together = max(n for n in range(1, most + 1) if group % n == 0)
-    teams = rows * copies * count // together
-    keys = min(r.shape.context, op.window + r.shape.context // 8) if op.window else r.shape.context
+
+def _deal_out(r: Recorder, entry: EntryLayout, heads: int, group: int, keys: int) -> Tasks:
+    """For that many query heads on all ranks, in groups that have one KV head."""
+    together = max(n for n in range(1, 5) if group % n == 0)
     if r.cpu:
-        splits = ceil_div(r.shape.context, CPU_KEYS)
-    elif entry.words >= WIDE_WORDS:
-        splits = max(min(keys // WIDE_KEYS, 512 // teams), 1)
-    else:
-        splits = 1 if keys <= 2 * GPU_KEYS else max(min(keys // GPU_KEYS, 512 // teams), 1)
-
-    windows = cache.windows[r.node.layer]
-    parts = splits * len(windows)
-    sinks = r.weights.array(r.node, op.sinks) if op.sinks else None
-    shared: dict[str, Any] = {"entry": entry, "window_pages": cache.window_pages}
-    finish: dict[str, Any] = {"heads": count, "value_size": op.value_size, "parts": parts}
-    finish |= {"entry": entry, "sink_copies": op.heads.shards}
-    writes: dict[str, Bound] = {"y": y}
-    if parts > 1:
-        words = copies * count * parts * (entry.value_words + 4)
-        writes = {"partials": r.scratch("attention", rows, words)}
-    for index, window in enumerate(windows):
-        heads.dispatch({"y": q, "cache": window}, cache_window=index, **shared)
-        reread = (
-            r.cpu and rows * keys * count // together * 4 * entry.words * copies > 8 * window.size
-        )
-        readable = r.mirror(window, window.size // 4) if reread else window
-        threads = 8 if r.cpu else GPU_KEYS
-        r.dispatch(
-            "attention_serial" if r.cpu else "attention_tiled",
-            ceil_div(teams * splits, threads) if r.cpu else teams * splits,
-            {"q": q, "cache": readable, "sinks": sinks if parts == 1 else None},
-            writes,
-            threads=threads,
-            cache_window=index,
-            together=together,
-            splits=splits,
-            scale=op.scale,
-            reach=op.window,
-            **(shared | finish),
-        )
-    if parts > 1:
-        reads = {**writes, "sinks": sinks}
-        r.each("attention_merge", copies, y.layout.width, reads, {"y": y}, 2 * parts, **finish)
+        return Tasks(together, ceil_div(r.shape.context, CPU_KEYS), threads=8)
+    rows, most_splits = r.shape.rows, max(keys * entry.words // SPLIT_WORDS, 1)
+    if rows * heads * most_splits < 8 * BUSY:
+        together = 1
+    unsplit = rows * heads // together
+    splits = max(min(most_splits, BUSY // unsplit, 32), 1)
+    # Up to five vec4s of a key for each lane.
+    quads = max(entry.key_words, entry.value_words) // 4
+    lanes = min(max(power_of_two(ceil_div(quads, 5)), 4), GPU_THREADS)
+    abreast = min(GPU_THREADS // lanes, 4) if rows >= 64 and unsplit >= 4 * BUSY else 1
+    return Tasks(together, splits, GPU_THREADS, lanes, abreast)

@@ -46,7 +46,7 @@ def choose_tile(
     # Each lane gets a few 16-byte loads of a row; fewer where the rows alone leave the GPU idle.
     loads = padded(inputs) // 8
     per_thread = 4 if weight_rows >= 4096 and (rows > 1 or loads < 256) else 2
-    per_lane = 4 if weight_rows * loads >= 2**20 else 2
+    per_lane = 4 if weight_rows * loads >= 2**20 else min(rows, 2)
     # Adding up the lanes costs more with each row.
     most_lanes = 32 if rows > 1 and weight_rows > 4096 else 128
     lanes = min(max(power_of_two(ceil_div(loads, per_lane)), 8), most_lanes)
