@@ -8,10 +8,12 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
+from runtime.providers.webgpu.device import open_device
 from tests.support import DEEPSEEK
 
 ROOT = Path(__file__).parents[2]
@@ -80,6 +82,16 @@ def test_a_lost_device(tiny):
     program = [sys.executable, "-c", LOSE_DEVICE]
     process = start("run", tiny(), "--random-weights", "--isl", 1, "--osl", 4, program=program)
     assert "device was lost" in refusal(process)
+
+
+def test_an_adapter_that_gives_no_device(device, tiny, superchip, monkeypatch):
+    """As NVIDIA's OpenGL driver does without a display."""
+    refuse = Mock(side_effect=RuntimeError("Request device failed (3): Validation Error"))
+    monkeypatch.setattr(type(device.gpu.adapter), "request_device_sync", refuse)
+    monkeypatch.setattr("runtime.providers.webgpu.provider.open_device", open_device.__wrapped__)
+    status, _, error = superchip("run", tiny(), "--random-weights", "--provider", "wgpu")
+    assert status == 2
+    assert "wgpu cannot compute on" in error
 
 
 def test_a_full_disk_leaves_the_old_file(tmp_path):

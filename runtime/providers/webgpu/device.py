@@ -172,4 +172,11 @@ def open_device(backend: str | None = None) -> Device:
     def order(adapter: Any) -> tuple[int, bool]:
         return speed.get(adapter.info["adapter_type"], 2), adapter.info["backend_type"] == "OpenGL"
 
-    return Device(min(adapters, key=order))
+    best = min(adapters, key=order)
+    try:
+        return Device(best)
+    except RuntimeError as error:
+        raise NoAdapterError(
+            f"wgpu cannot compute on {best.info['device']} by way of {best.info['backend_type']}. "
+            "Install its Vulkan driver, or Mesa's for the CPU (apt install mesa-vulkan-drivers)."
+        ) from error
