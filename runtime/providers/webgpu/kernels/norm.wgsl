@@ -7,6 +7,17 @@
 {{ bind("y") }}
 var<workgroup> sums: array<f32, {{ threads }}>;
 
+// A GPU's lane has few elements. Unrolled, their loads do not wait for each other.
+% macro for_each_element()
+    % if lanes == 1
+    for (var i = 0u; i < {{ size }}u; i++) { {{ caller() }} }
+    % else
+    % for start in range(0, size, lanes)
+    if {{ "true" if start + lanes <= size else "lane < %du" % (size - start) }} { let i = {{ start }}u + lane; {{ caller() }} }
+    % endfor
+    % endif
+% endmacro
+
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let team = (workgroup_number(id) * {{ threads }}u + thread) / {{ lanes }}u;
@@ -21,7 +32,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let square = mean[{{ mean.at("row") }}];
     % else
     var total = 0.0;
-    for (var i = lane; i < {{ size }}u; i += {{ lanes }}u) { total += x[source + i] * x[source + i]; }
+    {% call for_each_element() %}total += x[source + i] * x[source + i];{% endcall %}
     % if lanes > 1
     sums[lane] = total;
     workgroupBarrier();
@@ -37,9 +48,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     % if "gain" in bound
     let factor = 1.0 / sqrt(square + {{ eps }}f);
     let gains = copy % {{ gains[0] }}u * {{ gains[1] }}u;
-    for (var i = lane; i < {{ size }}u; i += {{ lanes }}u) {
-        y[{{ y.at("row") }} + first + i] = x[source + i] * factor * gain[gains + i];
-    }
+    let to = {{ y.at("row") }} + first;
+    {% call for_each_element() %}y[to + i] = x[source + i] * factor * gain[gains + i];{% endcall %}
     % else
     if lane == 0u { y[{{ y.at("row") }}] = square / {{ shards }}f; }
     % endif
