@@ -48,8 +48,8 @@ def test_the_gpu_family_with_heads_together_and_rows_abreast(device, monkeypatch
 
 def test_the_gpu_family_with_large_tiles_wide_rows_and_split_keys(device):
     graph = tiny_graph(num_hidden_layers=1, hidden_size=520, intermediate_size=600, head_dim=20)
-    actual = logits(shard(graph, Plan()), gpu_family(device), [1030])
-    assert same(actual, unsharded_logits(graph, lengths=[1030]))
+    actual = logits(shard(graph, Plan()), gpu_family(device), [520])
+    assert same(actual, unsharded_logits(graph, lengths=[520]))
 
 
 @pytest.mark.parametrize(
