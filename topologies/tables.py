@@ -7,7 +7,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, islice
+from itertools import chain, compress, count, islice
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -22,7 +22,7 @@ from topologies.errors import SuperchipError
 T = TypeVar("T")
 
 HEADER_SEARCH_LINES = 50
-JSON_LINES_AT_ONCE = 4096
+JSON_LINES_AT_ONCE = 512
 
 
 def _key(name: str) -> str:
@@ -75,7 +75,7 @@ class Table:
             kinds == {str} and bool(re.fullmatch(self._plain_pattern(whole), "".join(cells)))
         )
         try:
-            values = np.array(cells, np.float64) if plain else None
+            values = np.fromiter(cells, np.float64, len(cells)) if plain else None
         except (ValueError, OverflowError):
             values = None
         if values is None:
@@ -171,24 +171,27 @@ def _rows(path: Path, stream: io.StringIO, header: list[str], start: int, separa
 
 def _json_lines(path: Path, text: str) -> Table:
     texts = text.split("\n")
-    lines = [number for number, line in enumerate(texts, 1) if line and not line.isspace()]
+    filled = list(map(bool, map(str.strip, texts)))
+    lines, texts = list(compress(count(1), filled)), list(compress(texts, filled))
     columns: dict[str, list[Any]] = {}
-    for first in range(0, len(lines), JSON_LINES_AT_ONCE):
-        numbers = lines[first : first + JSON_LINES_AT_ONCE]
-        rows = _objects(",".join([texts[number - 1] for number in numbers]), len(numbers))
-        if rows is None:
-            bad = next((n for n in numbers if _objects(texts[n - 1], 1) is None), numbers[0])
-            raise SuperchipError(f"{path}, line {bad}: each line must be one JSON object.")
-        for name in dict.fromkeys(chain(columns, chain.from_iterable(rows))):
-            if name not in columns:
-                columns[name] = [None] * first
-            columns[name] += [row.get(name) for row in rows]
+    for first in range(0, len(texts), JSON_LINES_AT_ONCE):
+        some = texts[first : first + JSON_LINES_AT_ONCE]
+        if (rows := _objects(some)) is None:
+            bad = next((i for i, line in enumerate(some) if _objects([line]) is None), 0)
+            raise SuperchipError(
+                f"{path}, line {lines[first + bad]}: each line must be one JSON object."
+            )
+        if not columns.keys() >= set().union(*rows):
+            names = dict.fromkeys(chain(columns, *rows))
+            columns = {name: columns.get(name) or [None] * first for name in names}
+        for name, cells in columns.items():
+            cells += [row.get(name) for row in rows]
     return Table(path, columns, lines)
 
 
-def _objects(joined: str, count: int) -> list[dict[str, Any]] | None:
+def _objects(texts: list[str]) -> list[dict[str, Any]] | None:
     try:
-        rows: list[dict[str, Any]] = from_json(f"[{joined}]")
+        rows: list[dict[str, Any]] = from_json(f"[{','.join(texts)}]")
     except ValueError:
         return None
-    return rows if len(rows) == count and set(map(type, rows)) == {dict} else None
+    return rows if len(rows) == len(texts) and set(map(type, rows)) == {dict} else None

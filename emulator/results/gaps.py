@@ -4,17 +4,28 @@ import numpy as np
 
 from emulator.cost.roofline import Array
 
+BINS = 4096
+
 
 class Gaps:
-    """Run `i` is `first[i] + growth[i] * k` for `k < count[i]`, seen by `weight[i]` requests."""
+    """Run `i` is `first[i] + growth[i] * k` for `k < count[i]`, seen by `weight[i]` requests.
+    None is empty."""
 
     def __init__(self, runs: Array) -> None:
-        self._runs = np.ascontiguousarray(runs[runs[:, 2] > 0].T)
-        self.total = float((self._runs[2] * self._runs[3]).sum())
+        self._runs = runs
+        first, growth, count, weight = runs.T
+        gaps, last = count * weight, first + growth * (count - 1)
+        self.total = float(gaps.sum())
+        self._seconds = float((gaps * (first + last)).sum() / 2)
+
+        # Histograms of where the runs begin and end leave few of them to search for any rank.
+        least = first.min()
+        scale = (BINS - 1) / (last.max() - least or 1)
+        self._bins = [((values - least) * scale).astype(np.int16) for values in (first, last)]
+        self._begun, self._ended = (np.bincount(b, gaps, BINS).cumsum() for b in self._bins)
 
     def mean(self) -> float:
-        first, growth, count, weight = self._runs
-        return float((weight * count * (first + growth * (count - 1) / 2)).sum() / self.total)
+        return self._seconds / self.total
 
     def percentile(self, percent: float) -> float:
         """With NumPy's linear interpolation."""
@@ -24,7 +35,11 @@ class Gaps:
 
     def _ranked(self, rank: float) -> float:
         """The gap with `rank` others before it. Bisects, dropping the runs left behind."""
-        first, growth, count, weight = runs = self._runs
+        lowest, highest = (c.searchsorted(rank, "right") for c in (self._begun, self._ended))
+        rank -= self._ended[lowest - 1] if lowest else 0
+        first_bins, last_bins = self._bins
+        near = np.flatnonzero((last_bins >= lowest) & (first_bins <= highest))
+        first, growth, count, weight = runs = self._runs[near].T
         low, high = first.min() * (1 - 1e-9), (first + growth * (count - 1)).max()
         while high - low > 1e-13 * high:
             first, growth, count, weight = runs

@@ -1,6 +1,5 @@
 """Latencies and throughputs, as `vllm bench serve` defines them."""
 
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,13 @@ PERCENTILES = {"median": 50, "p90": 90, "p99": 99}
 
 def measure(service: Service, gpus: int) -> tuple[Metrics, RequestTable]:
     requests = service.requests
-
-    def column(name: str, dtype: type) -> NDArray[Any]:
-        return np.fromiter(map(attrgetter(name), requests), dtype, len(requests))
-
-    arrival, first, finished = (column(n, float) for n in ("arrival", "first_token", "finished"))
-    prompt, output = column("prompt", int), column("generated", int)
-    cached, preemptions = column("cached", int), column("preemptions", int)
-    measured = column("measured", bool)
+    arrival = np.fromiter([r.arrival for r in requests], float)
+    first = np.fromiter([r.first_token for r in requests], float)
+    finished = np.fromiter([r.finished for r in requests], float)
+    output = np.fromiter([r.generated for r in requests], int)
+    cached = np.fromiter([r.cached for r in requests], int)
+    preemptions = np.fromiter([r.preemptions for r in requests], int)
+    prompt, measured = service.workload.trace.prompts, service.workload.measured
     done = measured & ~np.isnan(finished)
     if service.deployment.cost.mode == "functional":
         first = np.full_like(first, np.nan)

@@ -113,11 +113,13 @@ class MicroBatch:
                 replica.note_gaps(first_end - self._last_end, growth, steps, self._measured)
             elif self._measured:  # The first gap may hold steps of prompts.
                 replica.note_gaps(first_end - self._last_end, 0, 1, self._measured)
-                replica.note_gaps(second_gap, growth, more, self._measured)
+                if more:
+                    replica.note_gaps(second_gap, growth, more, self._measured)
             if self._late:
                 for request in self._late:
                     replica.note_gaps(first_end - request.last_token, 0, 1, 1)
-                replica.note_gaps(second_gap, growth, more, len(self._late))
+                if more:
+                    replica.note_gaps(second_gap, growth, more, len(self._late))
                 self._measured += len(self._late)
                 self._late.clear()
             self._last_end = end

@@ -22,7 +22,10 @@ def shared_paths(
 ) -> list[tuple[Edge, ...]]:
     """Prompts whose `ids` begin alike share that prefix."""
     paths: list[tuple[Edge, ...]] = [()] * len(ids)
-    openings = Counter(own[0] for own in ids if own)
+    firsts = [own[0] for own in ids if own]
+    if len(set(firsts)) == len(firsts):
+        return paths
+    openings = Counter(firsts)
     sharers = [i for i, own in enumerate(ids) if own and openings[own[0]] > 1]
     pending: list[tuple[list[int], int, int, tuple[Edge, ...]]] = [(sharers, 0, 0, ())]
     while pending:

@@ -47,7 +47,13 @@ class Request:
     group: "Group"
 
     def __init__(
-        self, number: int, prompt: int, output: int, path: tuple[Edge, ...], measured: bool
+        self,
+        number: int,
+        prompt: int,
+        output: int,
+        path: tuple[Edge, ...],
+        measured: bool,
+        arrival: float = nan,
     ) -> None:
         self.id = number
         self.prompt = prompt
@@ -60,7 +66,8 @@ class Request:
         self.cached = 0
         """Prompt tokens that it found in the prefix cache."""
         self.preemptions = 0
-        self.arrival = self.first_token = self.finished = nan
+        self.arrival = arrival
+        self.first_token = self.finished = nan
         self.failure: str | None = None
         self.source: Request | None = None
         """Its twin in the prefill pool, until that one's cache has been fetched."""

@@ -96,7 +96,7 @@ class Service:
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
         """With `stepwise`, or a session, every step is taken on its own."""
-        self.deployment, concurrency = deployment, workload.concurrency
+        self.deployment, self.workload, concurrency = deployment, workload, workload.concurrency
         cache = deployment.decode.cache
         self.requests = workload.requests(
             cache.block_size,

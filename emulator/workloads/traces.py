@@ -72,9 +72,11 @@ def read_trace(path: Path) -> Trace:
     if kind.others and not table.besides(kind.prompt, kind.output, *kind.others):
         return Trace(prompts, outputs)
     times = table.numbers(kind.time) * kind.time_unit if kind.time_unit else table.dates(kind.time)
-    order = np.argsort(times, kind="stable")
-    arrivals = times[order] - times[order[0]]
-    return Trace(prompts[order], outputs[order], arrivals, ids and [ids[i] for i in order.tolist()])
+    if (np.diff(times) < 0).any():
+        order = np.argsort(times, kind="stable")
+        prompts, outputs, times = prompts[order], outputs[order], times[order]
+        ids = ids and [ids[i] for i in order.tolist()]
+    return Trace(prompts, outputs, times - times[0], ids)
 
 
 def _prefix_ids(table: Table, prompts: NDArray[np.int64]) -> list[list[int]] | None:

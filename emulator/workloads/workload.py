@@ -35,20 +35,20 @@ class Workload:
     def longest(self) -> int:
         return int((self.trace.prompts + self.trace.outputs).max())
 
+    @property
+    def measured(self) -> NDArray[np.bool_]:
+        return np.arange(len(self.trace.prompts)) >= self.warmup
+
     def requests(self, block_size: int, *, prefix_caching: bool, timeless: bool) -> list[Request]:
         trace = self.trace
         prompts, count = trace.prompts.tolist(), len(trace.prompts)
         paths: list[tuple[Edge, ...]] = [()] * count
         if prefix_caching and trace.prefix_ids:
             paths = shared_paths(trace.prefix_ids, prompts, trace.tokens_per_id, block_size)
-        measured = [False] * self.warmup + [True] * (count - self.warmup)
-        requests = list(
-            map(Request, range(count), prompts, trace.outputs.tolist(), paths, measured)
-        )
+        columns = [prompts, trace.outputs.tolist(), paths, self.measured.tolist()]
         if trace.arrivals is not None:
-            for request, arrival in zip(requests, trace.arrivals.tolist(), strict=True):
-                request.arrival = 0.0 if timeless else arrival
-        return requests
+            columns.append([0.0] * count if timeless else trace.arrivals.tolist())
+        return list(map(Request, range(count), *columns))
 
 
 def build_workload(
