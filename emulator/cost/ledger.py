@@ -1,18 +1,21 @@
 """What a replica's steps came to. Steps are only noted as they pass, and priced in bulk after."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from struct import Struct
+from typing import Any
 
 import numpy as np
 
-from emulator.cost.pricing import TABLED, Load, PricedProgram, Table
+from emulator.cost.pricing import TABLED, Load, PricedProgram, Table, decode_load
 from emulator.cost.roofline import Array
 from emulator.cost.terms import Routes, Term, Traffic
 from runtime.graph.work import Measure
 from topologies.cluster import LinkKind
 
-_pack = Struct(f"{len(Measure) + 1}d").pack
+_STEP, _RUN = "qqqqqdddddq", "qqddq"
+_pack_step, _pack_run = Struct(_STEP).pack, Struct(_RUN).pack
 _FLUSH_BYTES = 2**20
 
 
@@ -39,17 +42,25 @@ class Account:
 class Ledger:
     def __init__(self, priced: PricedProgram) -> None:
         self.priced = priced
-        self._notes = bytearray()
+        self._noted_steps, self._noted_runs = bytearray(), bytearray()
         self._steps = 0
         self._sums = np.zeros(len(Measure))
-        self._counts: dict[Measure, Counter[float]] = {measure: Counter() for measure in TABLED}
+        self._spread: dict[Measure, tuple[Any, Any]] = dict.fromkeys(TABLED, ((), ()))
+        """The values that each measure has had, and for how many steps."""
         self._routed: dict[Term, Account] = {}
         self._expected: dict[Term, Table] = {}
 
-    def note(self, load: Load, steps: int = 1) -> None:
-        """That many steps, whose contexts are on average the load's."""
-        self._notes += _pack(*load, steps)
-        if len(self._notes) > _FLUSH_BYTES:
+    def note(self, load: Load) -> None:
+        self._noted_steps += _pack_step(*load)
+        if len(self._noted_steps) > _FLUSH_BYTES:
+            self._flush()
+
+    def note_decodes(
+        self, rows: int, all_rows: int, context: float, near: float, steps: int
+    ) -> None:
+        """That many steps of a `decode_load`, with those contexts on average."""
+        self._noted_runs += _pack_run(rows, all_rows, context, near, steps)
+        if len(self._noted_runs) > _FLUSH_BYTES:
             self._flush()
 
     def note_routes(self, load: Load, routes: Routes) -> list[float]:
@@ -72,21 +83,18 @@ class Ledger:
 
     def accounts(self) -> list[Account]:
         self._flush()
-        spread = {
-            measure: (np.array(list(counts)), np.array(list(counts.values())))
-            for measure, counts in self._counts.items()
-        }
         accounts = []
         for stage, terms in enumerate(self.priced.terms if self._steps else []):
             for term in terms:
-                units, steps = spread.get(term.per) or (self._sums[[term.per]], np.ones(1))
+                units, steps = self._spread.get(term.per) or (self._sums[[term.per]], np.ones(1))
                 accounts.append(self._account(term, stage, units, steps * len(term.layers)))
         return accounts
 
     def _account(self, term: Term, stage: int, units: Array, runs: Array) -> Account:
         parts = term.parts(units)
-        busy = parts.seconds - parts.latency
-        account = Account(term, stage, int(runs @ (units > 0)), float(runs @ parts.seconds))
+        seconds = parts.seconds
+        busy = seconds - parts.latency
+        account = Account(term, stage, int(runs @ (units > 0)), float(runs @ seconds))
         account.limits = {
             "latency": float(runs @ parts.latency),
             "compute": float(runs @ (busy * (parts.compute > parts.movement))),
@@ -101,13 +109,21 @@ class Ledger:
         return account
 
     def _flush(self) -> None:
-        notes = np.frombuffer(self._notes, np.float64).reshape(-1, len(Measure) + 1)
-        self._notes = bytearray()
-        steps = notes[:, -1]
+        if self._noted_steps:
+            loads, self._noted_steps = _columns(self._noted_steps, _STEP), bytearray()
+            self._add(loads, np.ones(len(loads[0])))
+        if self._noted_runs:
+            (*sizes, steps), self._noted_runs = _columns(self._noted_runs, _RUN), bytearray()
+            self._add(np.broadcast_arrays(*decode_load(*sizes)), steps)
+
+    def _add(self, loads: Sequence[Array], steps: Array) -> None:
         self._steps += int(steps.sum())
-        self._sums += (notes[:, :-1] * steps[:, None]).sum(axis=0)
-        for measure, counts in self._counts.items():
-            units, which = np.unique(notes[:, measure], return_inverse=True)
-            counts.update(
-                dict(zip(units.tolist(), np.bincount(which, steps).tolist(), strict=True))
-            )
+        self._sums += [(column * steps).sum() for column in loads]
+        for measure, (units, counts) in self._spread.items():
+            units, which = np.unique(np.append(units, loads[measure]), return_inverse=True)
+            self._spread[measure] = units, np.bincount(which, np.append(counts, steps))
+
+
+def _columns(notes: bytearray, layout: str) -> list[Any]:
+    rows = np.frombuffer(notes, ",".join(layout))
+    return [rows[name] for name in rows.dtype.names or ()]

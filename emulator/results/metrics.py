@@ -13,6 +13,11 @@ from topologies.units import MS
 PERCENTILES = {"median": 50, "p90": 90, "p99": 99}
 
 
+def token_gaps(service: Service) -> Gaps:
+    runs = b"".join(batch.gaps for replica in service.decoders for batch in replica.batches)
+    return Gaps(np.frombuffer(runs).reshape(-1, 4))
+
+
 def measure(service: Service, gpus: int) -> tuple[Metrics, RequestTable]:
     requests = service.requests
     arrival = np.fromiter([r.arrival for r in requests], float)
@@ -46,7 +51,7 @@ def measure(service: Service, gpus: int) -> tuple[Metrics, RequestTable]:
         figures["output_throughput_per_gpu"] = figures["output_throughput"] / gpus
     if "mean_tpot_ms" in figures:
         figures["output_throughput_per_user"] = 1 / (figures["mean_tpot_ms"] * MS)
-        gaps = Gaps(np.frombuffer(b"".join(r.gaps for r in service.decoders)).reshape(-1, 4))
+        gaps = token_gaps(service)
         figures["mean_itl_ms"] = gaps.mean() / MS
         figures |= {f"{k}_itl_ms": gaps.percentile(p) / MS for k, p in PERCENTILES.items()}
 

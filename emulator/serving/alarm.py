@@ -5,6 +5,12 @@ from math import inf
 import simpy
 
 
+def at(env: simpy.Environment, time: float, value: object = None) -> simpy.Timeout:
+    """A timeout for that time, or for now if the clock is past it."""
+    delay = time - env.now
+    return simpy.Timeout(env, delay if delay > 0.0 else 0.0, value)
+
+
 class Alarm:
     def __init__(self, env: simpy.Environment) -> None:
         self._env = env
@@ -13,8 +19,8 @@ class Alarm:
 
     def set(self, time: float) -> simpy.Event:
         """The event for one process to wait for."""
-        env, self.time = self._env, time
-        self._event = simpy.Timeout(env, max(time - env.now, 0)) if time < inf else simpy.Event(env)
+        self.time = time
+        self._event = at(self._env, time) if time < inf else simpy.Event(self._env)
         return self._event
 
     def advance(self, time: float) -> None:

@@ -3,9 +3,11 @@
 from functools import partial
 from heapq import heapify, heappop, heappush
 from math import inf
+from operator import mul
+from struct import Struct
 from typing import TYPE_CHECKING
 
-from emulator.cost.pricing import Load
+from emulator.cost.pricing import Load, decode_load
 from emulator.serving.group import Cohort
 from emulator.serving.race import Race
 from emulator.serving.request import Request
@@ -16,7 +18,8 @@ if TYPE_CHECKING:
 Scheduled = tuple[Cohort, Request, int, int]
 """A chunk of a prompt: from one token up to another."""
 
-_IDLE: Load = (0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+_IDLE = decode_load(0, 0, 0, 0)
+_pack_gaps = Struct("4d").pack
 
 
 class MicroBatch:
@@ -40,6 +43,8 @@ class MicroBatch:
         """Whether the step in flight decodes."""
         self.decodes = 0
         self.safe_until: float = inf
+        self.gaps = bytearray()
+        """Runs of gaps between tokens: the first, the growth, how many, for how many requests."""
         self._lanes = lanes
         self._budget = replica.engine.max_num_batched_tokens // lanes
         self._width = replica.width
@@ -59,7 +64,6 @@ class MicroBatch:
         """Measured requests whose last token did not come from this micro-batch's last step."""
         self._last_end = 0.0
         self._pacer = self.cohorts[0]
-        self._most_decodes = 0
         self._race = Race(len(self.cohorts)) if len(self.cohorts) > 1 else None
 
     def schedule(self) -> Load | None:
@@ -80,11 +84,13 @@ class MicroBatch:
         pacer, count = self._pacer, self.decodes
         if count and (race := self._race):
             pacer = self._pacer = self.cohorts[race.leader(step)]
-            count = self._most_decodes = max(race.counts)
-        context = pacer.base + pacer.count * step
-        near = pacer.near_base + pacer.near_count * step
-        rows, all_rows = count * self._width, self.decodes * self._width
-        load: Load = (rows, rows, all_rows, rows, 0, context, near, 0, 0, 0, all_rows)
+            count = race.most
+        load = decode_load(
+            count * self._width,
+            self.decodes * self._width,
+            pacer.base + pacer.count * step,
+            pacer.near_base + pacer.near_count * step,
+        )
         if self.ready and self._mixes:
             for cohort in tuple(self.ready):
                 load = self._add_prompts(cohort, load)
@@ -98,28 +104,30 @@ class MicroBatch:
             last = self._knots[0][0] - 1
         if self.safe_until < last:
             last = max(int(self.safe_until), self.step)
-        if self._race and (self._window or pacer.count < self._most_decodes):  # it may be passed
-            last = self._race.leads_until(pacer.group.index, self.step, last)
+        if self._race and (self._window or pacer.count < self._race.most):  # it may be passed
+            last = self._race.leads_until(self.step, last)
         return last - self.step + 1, pacer.count, pacer.near_count
 
-    def complete(self, first_end: float, second_gap: float, growth: float, steps: int) -> float:
+    def complete(
+        self, end: float, first_end: float, second_gap: float, growth: float, steps: int
+    ) -> None:
         """Hand out the tokens of that many steps. From the second on, each takes `growth` longer
-        than the one before. Returns when the last ends."""
-        replica, more = self.replica, steps - 1
-        end = first_end + more * (second_gap + growth * (more - 1) / 2)
-        self.step += more
+        than the one before."""
+        self.step += steps - 1
         if self.decoding:
-            if self._measured and self._mixes:
-                replica.note_gaps(first_end - self._last_end, growth, steps, self._measured)
-            elif self._measured:  # The first gap may hold steps of prompts.
-                replica.note_gaps(first_end - self._last_end, 0, 1, self._measured)
-                if more:
-                    replica.note_gaps(second_gap, growth, more, self._measured)
+            if self._measured:
+                gap = first_end - self._last_end
+                if self._mixes:
+                    self.gaps += _pack_gaps(gap, growth, steps, self._measured)
+                else:  # The first gap may hold steps of prompts.
+                    self.gaps += _pack_gaps(gap, 0.0, 1.0, self._measured)
+                    if steps > 1:
+                        self.gaps += _pack_gaps(second_gap, growth, steps - 1, self._measured)
             if self._late:
                 for request in self._late:
-                    replica.note_gaps(first_end - request.last_token, 0, 1, 1)
-                if more:
-                    replica.note_gaps(second_gap, growth, more, len(self._late))
+                    self.gaps += _pack_gaps(first_end - request.last_token, 0.0, 1.0, 1.0)
+                if steps > 1:
+                    self.gaps += _pack_gaps(second_gap, growth, steps - 1, len(self._late))
                 self._measured += len(self._late)
                 self._late.clear()
             self._last_end = end
@@ -132,8 +140,7 @@ class MicroBatch:
             for cohort, request, _, stop in self.chunks:
                 if stop == request.prompt + request.generated:
                     self._prefilled(cohort, request, end)
-            self.chunks.clear()
-        return end
+            self.chunks = []
 
     def stop_early(self, cohort: Cohort, request: Request) -> None:
         """The token that the step in flight gave this request is an end token."""
@@ -178,7 +185,8 @@ class MicroBatch:
             if prefill and not self._packs and length - start > budget - prefill:
                 cohort.prefilling = request
                 break
-            stop = request.computed = min(length, start + budget - prefill)
+            stop = start + budget - prefill
+            stop = request.computed = length if length < stop else stop
             self.chunks.append((cohort, request, start, stop))
             if request.path:
                 cache.publish(request)
@@ -196,26 +204,26 @@ class MicroBatch:
 
         context = count and cohort.base + count * self.step
         near = count and cohort.near_base + cohort.near_count * self.step
-        sums: tuple[float, float, float, float, float] = (context, near, pairs, near_pairs, prefix)
-        tokens, most_outputs, most_prefill = rows + prefill, rows + outputs, prefill
-        if self._race:  # Each measure is the largest group's, and the slowest attention counts.
-            tokens, most_outputs = max(tokens, load[0]), max(most_outputs, load[1])
-            most_prefill = max(prefill, load[4])
-            if load[2]:
-                sums = max(sums, load[5:10], key=self._attention_seconds)
-        return (
-            tokens,
-            most_outputs,
+        own: Load = (
+            rows + prefill,
+            rows + outputs,
             load[2] + prefill,
             load[3],
-            most_prefill,
-            *sums,
+            prefill,
+            context,
+            near,
+            pairs,
+            near_pairs,
+            prefix,
             load[10] + outputs,
         )
+        return self._slower(own, load) if self._race and load[2] else own
 
-    def _attention_seconds(self, sums: tuple[float, float, float, float, float]) -> float:
-        a, b, c, d, e = self._slopes
-        return a * sums[0] + b * sums[1] + c * sums[2] + d * sums[3] + e * sums[4]
+    def _slower(self, new: Load, old: Load) -> Load:
+        """Of two groups in a step, each count is the larger, and the slower attention counts."""
+        sums = max(new[5:10], old[5:10], key=lambda sums: sum(map(mul, self._slopes, sums)))
+        tokens, outputs, prefill = max(new[0], old[0]), max(new[1], old[1]), max(new[4], old[4])
+        return (tokens, outputs, new[2], new[3], prefill, *sums, new[10])
 
     def _admit(self, cohort: Cohort) -> Request | None:
         """The next waiting request that needs a prefill, if there is a seat and room for it."""
@@ -249,7 +257,7 @@ class MicroBatch:
         if not request.generated:
             request.first_token = now
         elif request.measured:
-            self.replica.note_gaps(now - request.last_token, 0, 1, 1)
+            self.gaps += _pack_gaps(now - request.last_token, 0.0, 1.0, 1.0)
         request.generated += 1
         if request.generated >= request.output:
             self._finish(cohort, request, now)
@@ -350,10 +358,10 @@ class MicroBatch:
 
     def _update_race(self, cohort: Cohort) -> None:
         if self._race:
-            a, b = self._slopes[:2]
+            a, b = self._slopes[0], self._slopes[1]
             level = a * cohort.base + b * cohort.near_base
             slope = a * cohort.count + b * cohort.near_count
-            self._race.update(cohort.group.index, cohort.count, level, slope)
+            self._race.update(cohort.group.index, cohort.count, level, slope, self.step)
 
     def _withdraw(self, request: Request) -> None:
         for heap in (self._endings, self._knots):

@@ -4,16 +4,15 @@ from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from math import ceil, inf, sqrt
-from struct import Struct
 from typing import Any, Protocol
 
 import simpy
 
 from emulator.cost.ledger import Ledger
 from emulator.cost.playback import Step
-from emulator.cost.pricing import Load, PricedProgram
+from emulator.cost.pricing import Load, PricedProgram, decode_load
 from emulator.cost.terms import Routes
-from emulator.serving.alarm import Alarm
+from emulator.serving.alarm import Alarm, at
 from emulator.serving.batch import MicroBatch
 from emulator.serving.cache import CacheShape
 from emulator.serving.engines import Engine
@@ -30,8 +29,6 @@ INSTANT = 1e-9
 """Seconds within which two events count as simultaneous, so that rounding never orders them."""
 
 Process = Generator[simpy.Event, Any, None]
-
-_pack_gaps = Struct("4d").pack
 
 
 class Values(Protocol):
@@ -86,8 +83,6 @@ class Replica:
         self.ledger = Ledger(priced)
         self.sample = LoadSample()
         self.tape: Tape | None = None
-        self.gaps = bytearray()
-        """Runs of gaps between tokens: the first, the growth, how many, for how many requests."""
         self.now = 0.0
         self.admitting_until = 0.0
         self.overlap = 0.0
@@ -104,24 +99,26 @@ class Replica:
         self._steps = 0
         env.process(self._serve() if micro_batches == 1 else self._serve_pipelined())
 
-    def post(self, time: float, request: Request) -> None:
-        """The request reaches its group's queue at that time. Times must not go back."""
-        self._inbox.append((time, request))
-        if self._coupled:
+    def post(self, request: Request, group: Group, time: float) -> None:
+        """The request reaches that group's queue at that time. Times must not go back."""
+        request.group = group
+        group.in_flight += 1
+        if self._coupled and not self._inbox:
             self.wake(time, self._lag)
+        self._inbox.append((time, request))
 
     def wake(self, time: float, lag: int = 0) -> None:
         """Have it form a step at that time or, if it is running steps, `lag` after that time's."""
+        if time > self._alarm.time:
+            return
         if self._jump:
             start, first, growth = self._jump
-            steps = self._steps = min(
-                self._steps, max(_steps_begun(time - start, first, growth) + lag, 1)
-            )
+            steps = _steps_begun(time - start, first, growth) + lag or 1
+            if steps >= self._steps:
+                return
+            self._steps = steps
             time = start + steps * (first + growth * (steps - 1) / 2)
         self._alarm.advance(time)
-
-    def note_gaps(self, first: float, growth: float, count: int, requests: int) -> None:
-        self.gaps += _pack_gaps(first, growth, count, requests)
 
     def prefill_seconds(self, start: int, stop: int) -> float:
         """About what computing those tokens of a prompt adds to the steps that run anyway."""
@@ -129,77 +126,91 @@ class Replica:
         chunk = max(min(tokens, self.engine.max_num_batched_tokens), 1)
         pairs, near_pairs = chunk * (start + stop) / 2, chunk * min((start + stop) / 2, self.window)
         busy = price.seconds((chunk + 1, 1, chunk + 1, 1, chunk, 0, 0, pairs, near_pairs, start, 1))
-        return (busy - price.seconds((1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 1))) * tokens / chunk
+        return (busy - price.seconds(decode_load(1, 1, 0, 0))) * tokens / chunk
 
     def _serve(self) -> Process:
         """With one micro-batch. While it only decodes, its step times form an arithmetic series,
         and the replica jumps to where that ends."""
         (batch,), inbox, env, coupled = self.batches, self._inbox, self.env, self._coupled
-        price, note, alarm = self.priced.whole, self.ledger.note, self._alarm
+        price, ledger, alarm, tape = self.priced.whole, self.ledger, self._alarm, self.tape
         context_slope, near_slope = price.slopes[:2]
-        count, lag, looked = 0, self._lag, False
+        count, lag, prompted = 0, self._lag, False
         overlooked: deque[tuple[int, Request]] = deque()  # with the count at which each is seen
-        tape, until_sample, context_growth, near_growth = self.tape, 1, 0.0, 0.0
+        now, until_sample, surplus = 0.0, 1, 0.0
         extra: list[float] = []
         while True:
-            now = self.now
-            if coupled and env.peek() <= now + INSTANT:
-                yield self._at(now + INSTANT)
-            while inbox and inbox[0][0] <= now + INSTANT:
-                overlooked.append((count if looked else count + lag, inbox.popleft()[1]))
-            looked = False
+            self.now, soon = now, now + INSTANT
+            if coupled and env.peek() <= soon:
+                yield at(env, soon)
+            while inbox and inbox[0][0] <= soon:
+                overlooked.append((count if prompted else count + lag, inbox.popleft()[1]))
             while overlooked and overlooked[0][0] <= count:
                 _, request = overlooked.popleft()
                 request.group.enqueue(request)
             load = batch.schedule() if batch.decodes or batch.ready or batch.fetched else None
-            if load is None and overlooked:
-                count = overlooked[-1][0]
-                continue
             if load is None:
-                until = inbox[0][0] if inbox else inf
-                if until == inf or (coupled and env.peek() <= until):
-                    yield alarm.set(until)
-                    until = alarm.time
-                self.now = max(now, until)
+                prompted = False
+                if overlooked:
+                    count = overlooked[-1][0]
+                else:
+                    until = inbox[0][0] if inbox else inf
+                    if until == inf or (coupled and env.peek() <= until):
+                        yield alarm.set(until)
+                        until = alarm.time
+                    if until > now:
+                        now = until
                 continue
 
-            seconds, steps, growth = 0.0, 1, 0.0
             if self._values:
                 load, extra = self._execute(self._values, batch, load)
-                seconds = sum(extra)
-            seconds += price.seconds(load)
-            if self._jumps and not batch.chunks:
-                steps, context_growth, near_growth = batch.steady()
+                surplus = sum(extra)
+            if batch.chunks:
+                prompted, steps, growth = True, 1, 0.0
+                seconds = surplus + price.seconds(load)
+                end = now + seconds
+                if coupled and env.peek() <= end + INSTANT:
+                    yield at(env, end)
+                if tape:
+                    tape.note_run(Step(now, load, extra), seconds, 1, 0.0, (0, 0))
+                ledger.note(load)
+                count += 1 + lag
+            else:
+                prompted = False
+                rows, all_rows, context, near = load[0], load[2], load[5], load[6]
+                seconds = surplus + price.decode_seconds(rows, all_rows, context, near)
+                steps, context_growth, near_growth = batch.steady() if self._jumps else (1, 0, 0)
                 growth = context_slope * context_growth + near_slope * near_growth
                 if overlooked:
-                    steps = min(steps, overlooked[0][0] - count)
+                    seen = overlooked[0][0] - count
                 elif inbox and steps > lag:
-                    steps = min(steps, _steps_begun(inbox[0][0] - now, seconds, growth) + lag)
-            end = now + steps * (seconds + growth * (steps - 1) / 2)
-            if coupled and env.peek() <= end + INSTANT:
-                self._jump, self._steps = (now, seconds, growth), steps
-                yield alarm.set(end)
-                self._jump, steps = None, self._steps
-            if tape:
-                contexts = context_growth, near_growth
-                tape.note_run(Step(now, load, extra), seconds, steps, growth, contexts)
-            if steps > 1:
-                half = (steps - 1) / 2
-                context, near = load[5] + context_growth * half, load[6] + near_growth * half
-                load = (*load[:5], context, near, 0, 0, 0, load[10])
-            note(load, steps)
-            if batch.chunks:
-                count, looked = count + lag, True
-            elif inbox:
-                last_start = now + (steps - 1) * (seconds + growth * (steps - 2) / 2) + INSTANT
+                    seen = _steps_begun(inbox[0][0] - now, seconds, growth) + lag
+                else:
+                    seen = steps
+                if seen < steps:
+                    steps = seen
+                half = 0.5 * (steps - 1)
+                end = now + (seconds + growth * half) * steps
+                if coupled and env.peek() <= end + INSTANT:
+                    self._jump, self._steps = (now, seconds, growth), steps
+                    yield alarm.set(end)
+                    self._jump, steps, end = None, self._steps, alarm.time
+                    half = 0.5 * (steps - 1)
+                if tape:
+                    contexts = context_growth, near_growth
+                    tape.note_run(Step(now, load, extra), seconds, steps, growth, contexts)
+                context, near = half * context_growth + context, half * near_growth + near
+                ledger.note_decodes(rows, all_rows, context, near, steps)
+                last_start = end - seconds - 2.0 * half * growth + INSTANT
                 while inbox and inbox[0][0] <= last_start:
                     time, request = inbox.popleft()
                     begun = _steps_begun(time - now, seconds, growth)
                     overlooked.append((count + begun + lag, request))
-            count += steps
+                count += steps
             if not (until_sample := until_sample - 1):
-                until_sample = self.sample.take(load, steps)
-            self.now = batch.complete(now + seconds, seconds + growth, growth, steps)
+                mean = load if prompted else decode_load(rows, all_rows, context, near)
+                until_sample = self.sample.take(mean, steps)
+            batch.complete(end, now + seconds, seconds + growth, growth, steps)
+            now = end
 
     def _serve_pipelined(self) -> Process:
         """With several micro-batches. Each stage takes their steps in the order of issue."""
@@ -214,7 +225,7 @@ class Replica:
         while True:
             now = self.now
             if coupled and env.peek() <= now + INSTANT:
-                yield self._at(now + INSTANT)
+                yield at(env, now + INSTANT)
             if not flying and not any(batch.decodes for batch in idle):
                 unseen = 0.0
             while inbox and inbox[0][0] + unseen <= now + INSTANT:
@@ -244,14 +255,15 @@ class Replica:
             if idle and inbox:
                 until = min(until, inbox[0][0] + unseen)
             if until == inf or (coupled and env.peek() <= until + INSTANT):
-                yield self._alarm.set(until) if idle else self._at(until)
+                yield self._alarm.set(until) if idle else at(env, until)
                 until = self._alarm.time if idle else until
             if until < landing - INSTANT:
                 self.now = max(now, until)
             else:
                 _, batch = flying.popleft()
                 unseen = 0.0 if batch.chunks else unseen
-                self.now = batch.complete(landing, 0.0, 0.0, 1)
+                batch.complete(landing, landing, 0.0, 0.0, 1)
+                self.now = landing
                 idle.append(batch)
 
     def _execute(self, values: Values, batch: MicroBatch, load: Load) -> tuple[Load, list[float]]:
@@ -260,14 +272,11 @@ class Replica:
         stages = len(self.priced.terms)
         return load, self.ledger.note_routes(load, routes) if routes else [0.0] * stages
 
-    def _at(self, time: float) -> simpy.Timeout:
-        return simpy.Timeout(self.env, max(time - self.env.now, 0))
-
 
 def _steps_begun(elapsed: float, first: float, growth: float) -> int:
     """How many steps of an arithmetic series began before some time."""
     elapsed -= INSTANT
     if elapsed <= first or not first:
-        return int(elapsed > 0)
-    linear = first - growth / 2
-    return ceil(2 * elapsed / (linear + sqrt(linear * linear + 2 * growth * elapsed)))
+        return 1 if elapsed > 0.0 else 0
+    linear = first - 0.5 * growth
+    return ceil(2.0 * elapsed / (linear + sqrt(linear * linear + 2.0 * growth * elapsed)))

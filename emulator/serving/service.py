@@ -191,15 +191,14 @@ class Service:
     def _submit(self, request: Request, now: float) -> None:
         request.arrival = now
         if self.prefillers:
-            request.source = Request(request.id, request.prompt, 1, request.path, measured=False)
+            request.source = Request(request.id, request.prompt, 1, request.path, False)
             request.path = ()
             request = request.source
         group = self._route(request)
         replica, (intake, admit, each_token, _) = group.replica, self._front
-        replica.admitting_until = (
-            max(replica.admitting_until, now) + admit + each_token * request.prompt
-        )
-        _send(request, group, replica.admitting_until + intake)
+        start = now if now > replica.admitting_until else replica.admitting_until
+        replica.admitting_until = start + admit + each_token * request.prompt
+        replica.post(request, group, replica.admitting_until + intake)
 
     def _finished(self, request: Request) -> None:
         group = request.group
@@ -208,7 +207,9 @@ class Service:
         group.release(request)
         if self._session:
             self._session.release(request)
-        self._ended(request.finished)
+        self._count_ending()
+        if self._concurrency and (following := next(self._unsent, None)):
+            self._submit(following, request.finished)
 
     def _prefilled(self, twin: Request) -> None:
         """The twin keeps its blocks until the decode pool has fetched them."""
@@ -223,7 +224,8 @@ class Service:
             twin.group.in_flight -= 1
             twin.group.served += 1
             twin.group.reconsider()
-            _send(request, self._route_decode(request), twin.finished + self._front.handoff)
+            group = self._route_decode(request)
+            group.replica.post(request, group, twin.finished + self._front.handoff)
 
     def _fetch(self, cohort: Cohort, request: Request) -> None:
         twin, request.source = request.source, None
@@ -243,11 +245,6 @@ class Service:
 
         self._handoff.start(source, target, request.prompt, arrived)
 
-    def _ended(self, now: float) -> None:
-        self._count_ending()
-        if self._concurrency and (request := next(self._unsent, None)):
-            self._submit(request, now)
-
     def _count_ending(self) -> None:
         self._left -= 1
         if self._progress and not self._left % 1024:
@@ -259,9 +256,3 @@ class Service:
 def _groups(replicas: list[Replica]) -> list[Group]:
     """In an order that reaches every replica before it comes back to one."""
     return [group for peers in zip(*(r.groups for r in replicas), strict=True) for group in peers]
-
-
-def _send(request: Request, group: Group, now: float) -> None:
-    request.group = group
-    group.in_flight += 1
-    group.replica.post(now, request)

@@ -8,7 +8,7 @@ from collections import Counter
 from heapq import heapify
 from typing import TYPE_CHECKING
 
-from emulator.cost.pricing import Load
+from emulator.cost.pricing import Load, decode_load
 from emulator.serving.batch import MicroBatch
 from emulator.serving.group import Cohort
 from emulator.serving.request import Request
@@ -34,20 +34,22 @@ class SpeculativeBatch(MicroBatch):
             return load
         pacer, part = self._pacer, self._part / TOKEN
         context, near = load[5] + pacer.count * part, load[6] + pacer.near_count * part
-        return (*load[:5], context, near, *load[7:])
+        return decode_load(load[0], load[2], context, near)
 
     def steady(self) -> tuple[int, float, float]:
         tokens, growth, near_growth = super().steady()
         pace = self._pace / TOKEN
         return ceil_div(tokens * TOKEN - self._part, self._pace), growth * pace, near_growth * pace
 
-    def complete(self, first_end: float, second_gap: float, growth: float, steps: int) -> float:
+    def complete(
+        self, end: float, first_end: float, second_gap: float, growth: float, steps: int
+    ) -> None:
         if self.decoding and self.decodes:
             tokens, self._part = divmod(self._part + steps * self._pace, TOKEN)
             self.step += tokens - 1
             self._pass_knots()
             self.step -= steps - 1  # which the plain batch adds
-        return super().complete(first_end, second_gap, growth, steps)
+        super().complete(end, first_end, second_gap, growth, steps)
 
     def verified(self, load: Load, trees: dict[Request, int]) -> Load:
         """The load of the step in flight, whose trees turned out to have that many nodes."""

@@ -10,7 +10,7 @@ import emulator
 from emulator.commands.simulate import DEFAULTS
 from emulator.options import SimulateOptions
 from emulator.results.gaps import Gaps
-from emulator.results.metrics import measure
+from emulator.results.metrics import measure, token_gaps
 from emulator.serving.batch import MicroBatch
 from emulator.serving.fabric import Fabric
 from emulator.serving.service import Service
@@ -103,7 +103,7 @@ def test_jumping_matches_stepping_and_nothing_is_lost(tmp_path_factory, deployme
         assert all(tier.peak <= tier.capacity for tier in group.cache.tiers)
 
     # The gaps between tokens add up to the requests' decoding time.
-    gaps = Gaps(np.frombuffer(b"".join(r.gaps for r in jumped.decoders)).reshape(-1, 4))
+    gaps = token_gaps(jumped)
     measured = [request for request in served if request.measured]
     tokens = sum(request.output - 1 for request in measured)
     if speculation := jumped.deployment.decode.speculation:  # A gap is a step, as clients see it.
@@ -197,7 +197,7 @@ def test_a_full_group_does_not_stall_its_neighbour(tmp_path):
 def test_later_arrivals_lengthen_only_later_gaps(tmp_path):
     def gaps(rows):
         (replica,) = serve(SMALL, stepwise=True, trace=write_trace(tmp_path / "t", rows)).decoders
-        return np.frombuffer(replica.gaps).reshape(-1, 4)[:399, 0]
+        return np.frombuffer(replica.batches[0].gaps).reshape(-1, 4)[:399, 0]
 
     alone = gaps([(0, 100, 400)])
     crowded = gaps([(0, 100, 400)] + [(alone[:200].sum() * 1e3, 2000, 400)] * 63)
