@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from struct import Struct
 from typing import Any
 
@@ -14,9 +15,11 @@ from emulator.cost.terms import Routes, Term, Traffic
 from runtime.graph.work import Measure
 from topologies.cluster import LinkKind
 
-_STEP, _RUN = "qqqqqdddddq", "qqddq"
-_pack_step, _pack_run = Struct(_STEP).pack, Struct(_RUN).pack
-_FLUSH_BYTES = 2**20
+Run = tuple[int, int, float, float, int]
+"""Steps of a `decode_load`: its arguments, with the contexts on average, and how many steps."""
+
+_LOAD, _RUN = "qqqqqdddddq", "qqddq"
+_MOST_NOTES = 4096
 
 
 @dataclass
@@ -42,7 +45,9 @@ class Account:
 class Ledger:
     def __init__(self, priced: PricedProgram) -> None:
         self.priced = priced
-        self._noted_steps, self._noted_runs = bytearray(), bytearray()
+        self.loads: list[Load] = []
+        self.runs: list[Run] = []
+        """The replica appends its steps to these two, and calls `tidy` now and then."""
         self._steps = 0
         self._sums = np.zeros(len(Measure))
         self._spread: dict[Measure, tuple[Any, Any]] = dict.fromkeys(TABLED, ((), ()))
@@ -50,17 +55,8 @@ class Ledger:
         self._routed: dict[Term, Account] = {}
         self._expected: dict[Term, Table] = {}
 
-    def note(self, load: Load) -> None:
-        self._noted_steps += _pack_step(*load)
-        if len(self._noted_steps) > _FLUSH_BYTES:
-            self._flush()
-
-    def note_decodes(
-        self, rows: int, all_rows: int, context: float, near: float, steps: int
-    ) -> None:
-        """That many steps of a `decode_load`, with those contexts on average."""
-        self._noted_runs += _pack_run(rows, all_rows, context, near, steps)
-        if len(self._noted_runs) > _FLUSH_BYTES:
+    def tidy(self) -> None:
+        if len(self.loads) + len(self.runs) > _MOST_NOTES:
             self._flush()
 
     def note_routes(self, load: Load, routes: Routes) -> list[float]:
@@ -109,11 +105,11 @@ class Ledger:
         return account
 
     def _flush(self) -> None:
-        if self._noted_steps:
-            loads, self._noted_steps = _columns(self._noted_steps, _STEP), bytearray()
+        if self.loads:
+            loads = _drain(self.loads, _LOAD)
             self._add(loads, np.ones(len(loads[0])))
-        if self._noted_runs:
-            (*sizes, steps), self._noted_runs = _columns(self._noted_runs, _RUN), bytearray()
+        if self.runs:
+            *sizes, steps = _drain(self.runs, _RUN)
             self._add(np.broadcast_arrays(*decode_load(*sizes)), steps)
 
     def _add(self, loads: Sequence[Array], steps: Array) -> None:
@@ -124,6 +120,8 @@ class Ledger:
             self._spread[measure] = units, np.bincount(which, np.append(counts, steps))
 
 
-def _columns(notes: bytearray, layout: str) -> list[Any]:
-    rows = np.frombuffer(notes, ",".join(layout))
+def _drain(notes: list[Any], layout: str) -> list[Any]:
+    """Empties the list into columns. Packing reads tuples at twice NumPy's speed."""
+    rows = np.frombuffer(b"".join(starmap(Struct(layout).pack, notes)), ",".join(layout))
+    notes.clear()
     return [rows[name] for name in rows.dtype.names or ()]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from emulator.cost.calibration import Tuning
 from emulator.cost.roofline import Array, Numbers, Parts, kernel_parts, protocols
@@ -19,7 +19,8 @@ COPY_EFFICIENCY = {"nvlink": 0.83, "network": 0.95, "host": 0.8}
 """What large point-to-point transfers were measured to reach, as shares of the nominal rate."""
 
 
-class Front(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Front:
     """Seconds that a request spends outside the scheduler; see `Overheads`."""
 
     intake: float

@@ -47,7 +47,7 @@ def build_result(
     books = close_books(service)
     stats = statistics(service, books, host, wall_seconds)
     inputs = asdict(options) | setup.resolved | workload.resolved
-    failures = Counter(r.failure for r in service.requests if r.failure and r.measured)
+    failures = Counter(r.failure for r in service.failed if r.failure and r.measured)
 
     if (expected := deployment.decode.speculation) and expected.acceptance is not None:
         more["speculation"] = SpeculationRecord(

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from emulator.cost.playback import Visit, spans, visits
 from emulator.results.labels import link_label, op_label
-from emulator.serving.group import Group
 from emulator.serving.recorder import Recorder, Tape, Transfer
 from reports.terminal import gpu_range
 from reports.trace import Slice, Track, write_trace
@@ -102,8 +101,7 @@ def _transfer_slices(transfers: list[Transfer], chip: Chip) -> Iterator[Slice]:
     """Slices on one track may not overlap, so transfers that run at once take separate lanes."""
     lanes: defaultdict[LinkKind, list[tuple[float, int]]] = defaultdict(list)
     for transfer in sorted(transfers, key=attrgetter("start")):
-        ports = (link[0] for link in transfer.links if isinstance(link, tuple))
-        groups = dict.fromkeys(port for port in ports if isinstance(port, Group))
+        groups = dict.fromkeys(link.group for link in transfer.links if link.group)
         ends = " to ".join(gpu_range(g.replica.placement.group(0, g.index)) for g in groups)
         for link, size in transfer.carried.items():
             free = lanes[link]

@@ -2,13 +2,12 @@
 
 from functools import partial
 from heapq import heapify, heappop, heappush
-from math import inf
 from operator import mul
 from struct import Struct
 from typing import TYPE_CHECKING
 
 from emulator.cost.pricing import Load, decode_load
-from emulator.serving.group import Cohort
+from emulator.serving.group import FOREVER, Cohort
 from emulator.serving.race import Race
 from emulator.serving.request import Request
 
@@ -42,7 +41,7 @@ class MicroBatch:
         self.decoding = True
         """Whether the step in flight decodes."""
         self.decodes = 0
-        self.safe_until: float = inf
+        self.safe_until = FOREVER
         self.gaps = bytearray()
         """Runs of gaps between tokens: the first, the growth, how many, for how many requests."""
         self._lanes = lanes
@@ -50,7 +49,7 @@ class MicroBatch:
         self._width = replica.width
         self._most_seats = self._budget // self._width
         self._max_running = replica.engine.max_num_seqs
-        self._packs, self._preempts = replica.engine.packs, replica.engine.preempts
+        self._packs = replica.engine.packs
         # Attention groups cannot all stop for one group's prompt.
         self._mixes = replica.engine.mixes or len(self.cohorts) > 1
         self._window = replica.window
@@ -92,7 +91,7 @@ class MicroBatch:
             pacer.near_base + pacer.near_count * step,
         )
         if self.ready and self._mixes:
-            for cohort in tuple(self.ready):
+            for cohort in self.ready.copy():
                 load = self._add_prompts(cohort, load)
         return load if self.decodes or self.chunks else None
 
@@ -103,7 +102,7 @@ class MicroBatch:
         if self._knots and self._knots[0][0] <= last:
             last = self._knots[0][0] - 1
         if self.safe_until < last:
-            last = max(int(self.safe_until), self.step)
+            last = max(self.safe_until, self.step)
         if self._race and (self._window or pacer.count < self._race.most):  # it may be passed
             last = self._race.leads_until(self.step, last)
         return last - self.step + 1, pacer.count, pacer.near_count
@@ -169,37 +168,38 @@ class MicroBatch:
 
     def _add_prompts(self, cohort: Cohort, load: Load) -> Load:
         """Spend a group's token budget, and return the step's load with that."""
-        cache, waiting, window = cohort.group.cache, cohort.group.waiting, self._window
         count = cohort.count if self.decoding else 0
         rows = count * self._width
-        budget = self._budget - rows
-        prefill = outputs = pairs = near_pairs = prefix = 0
-        while prefill < budget:
-            request = cohort.prefilling
-            if request is None and (waiting or cohort.loaded):
-                request = cohort.loaded.popleft() if cohort.loaded else self._admit(cohort)
-            if request is None:
+        budget = left = self._budget - rows
+        outputs = pairs = near_pairs = prefix = 0
+        while left > 0:
+            if request := cohort.prefilling:
+                cohort.prefilling = None
+            elif cohort.loaded:
+                request = cohort.loaded.popleft()
+            elif not (cohort.group.waiting and (request := self._admit(cohort))):
                 del self.ready[cohort]
                 break
-            start, length = request.computed, request.prompt + request.generated
-            if prefill and not self._packs and length - start > budget - prefill:
+            start, stop = request.computed, request.prompt + request.generated
+            if (tokens := stop - start) <= left:
+                outputs += 1
+            else:
                 cohort.prefilling = request
-                break
-            stop = start + budget - prefill
-            stop = request.computed = length if length < stop else stop
+                if left < budget and not self._packs:
+                    break
+                tokens, stop = left, start + left
+            request.computed = stop
             self.chunks.append((cohort, request, start, stop))
             if request.path:
-                cache.publish(request)
-            prefill += stop - start
+                cohort.group.cache.publish(request)
+            left -= tokens
             prefix += start
-            pairs += (stop - start) * (stop + start + 1) // 2
-            if window:
+            pairs += tokens * (stop + start + 1) // 2
+            if window := self._window:
                 low, high = min(start, window), min(stop, window)
                 near_pairs += (high - low) * (high + low + 1) // 2
-                near_pairs += (stop - start - high + low) * window
-            outputs += stop == length
-            cohort.prefilling = None if stop == length else request
-        if not prefill:
+                near_pairs += (tokens - high + low) * window
+        if not (prefill := budget - left):
             return load
 
         context = count and cohort.base + count * self.step
@@ -231,11 +231,11 @@ class MicroBatch:
         waiting, cache = group.waiting, group.cache
         while waiting and group.running < self._max_running and cohort.seats < self._most_seats:
             # Micro-batches take even shares, so that there is something to overlap.
-            if cohort.seats * self._lanes >= group.running + len(waiting):
+            if self._lanes > 1 and cohort.seats * self._lanes >= group.running + len(waiting):
                 break
             request = waiting[0]
-            length = request.prompt + (0 if request.source else request.generated)
-            if not cache.admit(request, length, overcommit=self._preempts):
+            length = request.prompt if request.source else request.prompt + request.generated
+            if not cache.admit(request, length):
                 break
             waiting.popleft()
             group.running += 1
@@ -263,25 +263,26 @@ class MicroBatch:
             self._finish(cohort, request, now)
         else:
             self._join(cohort, request)
-            if self.decoding:
-                self._measured += request.measured
+            if request.measured and self.decoding:
+                self._measured += 1
             elif request.measured:
                 request.last_token = now
                 self._late.append(request)
 
     def _join(self, cohort: Cohort, request: Request) -> None:
         cache = cohort.group.cache
-        origin = request.origin = request.computed - self.step
+        computed, size = request.computed, cache.block_size
+        origin = request.origin = computed - self.step
         cohort.decoding[request] = None
         cohort.count += 1
         cohort.base += origin
-        cohort.phases[origin % cache.block_size] += 1
-        cache.held += -request.computed // cache.block_size
+        cohort.phases[origin % size] += 1
+        cache.held += -computed // size
         self.decodes += 1
         last_step = request.prompt + request.output - 1 - origin
         heappush(self._endings, (last_step, request.id, request, cohort))
         if window := self._window:
-            request.fills_window = request.computed >= window
+            request.fills_window = computed >= window
             if request.fills_window:
                 cohort.near_base += window
             else:
@@ -297,18 +298,18 @@ class MicroBatch:
     def _leave(self, cohort: Cohort, request: Request, last_step: int) -> None:
         """Stop decoding. `last_step` is the last that it took part in."""
         cache, origin = cohort.group.cache, request.origin
-        request.computed = origin + last_step
-        request.generated = request.computed + 1 - request.prompt
+        computed = request.computed = origin + last_step
+        request.generated = computed + 1 - request.prompt
         del cohort.decoding[request]
         cohort.count -= 1
         cohort.base -= origin
         cohort.phases[origin % cache.block_size] -= 1
-        cache.held -= -request.computed // cache.block_size
+        cache.held -= -computed // cache.block_size
         self.decodes -= 1
-        if request in self._late:
+        if self._late and request in self._late:
             self._late.remove(request)
-        else:
-            self._measured -= request.measured
+        elif request.measured:
+            self._measured -= 1
             request.last_token = self._last_end
         if window := self._window:
             if request.fills_window:
@@ -333,7 +334,7 @@ class MicroBatch:
                 while (free := cache.capacity - cache.used()) < 0:
                     self._preempt(cohort)
                 if cache.promised <= cache.capacity or not cohort.count:
-                    cohort.safe_until = inf
+                    cohort.safe_until = FOREVER
                 elif self._lanes == 1:
                     cohort.safe_until = self.step + cohort.steps_within(free)
         self.safe_until = min(cohort.safe_until for cohort in self.cohorts)

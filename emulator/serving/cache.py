@@ -35,7 +35,9 @@ class KvCache:
     far the head has come, and the queue is brought up to date only when a prefix is looked up.
     """
 
-    def __init__(self, shape: CacheShape, decoding_blocks: Callable[[], int]) -> None:
+    def __init__(
+        self, shape: CacheShape, decoding_blocks: Callable[[], int], *, overcommits: bool
+    ) -> None:
         self.shape = shape
         self.capacity = shape.blocks
         self.block_size = shape.block_size
@@ -43,7 +45,7 @@ class KvCache:
         """Blocks in use, but for those that hold the tokens of decoding requests."""
         self.promised = 0
         """A bound on what the admitted requests will ever hold. Below capacity, all fit."""
-        self._decoding_blocks = decoding_blocks
+        self._decoding_blocks, self._overcommits = decoding_blocks, overcommits
         self._has_state = shape.bytes.fixed(1) > 0
         self._users: dict[Edge, int] = {}
         self._filled: dict[Edge, int] = {}
@@ -58,15 +60,16 @@ class KvCache:
     def used(self) -> int:
         return self.held + self._decoding_blocks()
 
-    def admit(self, request: Request, length: int, *, overcommit: bool) -> bool:
+    def admit(self, request: Request, length: int) -> bool:
         """Take blocks for that many tokens if there is room, and find how many are cached."""
         size, longest = self.block_size, request.prompt + request.output - 1
         state = self.shape.state_blocks(longest) if self._has_state else 0
         blocks, promise = state - (-length // size), state - (-longest // size)
-        if not overcommit and self.promised + promise > self.capacity:
-            return False
+        promised = self.promised + promise
         request.computed, request.fixed_blocks = 0, state
-        if request.path or self.promised + promise > self.capacity:
+        if request.path or promised > self.capacity:
+            if promised > self.capacity and not self._overcommits:
+                return False
             used = self.used()
             blocks -= sum(edge.blocks for edge in request.path if edge in self._users)
             if used + blocks > self.capacity:
@@ -76,7 +79,7 @@ class KvCache:
                 # The last token is always computed: its logits are needed.
                 request.computed = min(self._join(request), (length - 1) // size) * size
         self.held += blocks
-        self.promised += promise
+        self.promised = promised
         request.promised_blocks = promise
         return True
 
@@ -117,6 +120,10 @@ class KvCache:
         self.held -= own
         self._tail += own
         self.promised -= request.promised_blocks
+        if request.path:
+            self._leave(request)
+
+    def _leave(self, request: Request) -> None:
         for edge in reversed(request.path):
             self._users[edge] -= 1
             if not self._users[edge]:

@@ -1,79 +1,91 @@
 """Transfers that share links. Each link's bandwidth is divided evenly among those that cross it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import simpy
 
 from emulator.cost.model import CostModel
+from emulator.serving.alarm import at
 from topologies.cluster import LinkKind
+
+if TYPE_CHECKING:
+    from emulator.serving.group import Group
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    group: "Group | None" = None
+    """Whose port it is, if it is one."""
+    flows: dict["Flow", None] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
 class Flow:
-    demands: dict[Hashable, float]
-    """The seconds for which it would occupy each link alone."""
+    start: float
     latency: float
-    done: Callable[[], None]
-    since: float
-    left: float = 1.0
-    """The share of it that was still to go at `since`."""
+    demands: dict[Link, float]
+    """The seconds for which it would occupy each link alone."""
+    carried: dict[LinkKind, float]
+    """Its bytes."""
+    done: Callable[[float], None] | None
+    """Gets the time of arrival."""
+    alone: float = 0.0
+    """The seconds that it would take with the links to itself."""
     duration: float = 0.0
     """For all of it, at its present pace."""
+    since: float = 0.0
+    left: float = 1.0
+    """The share of it that was still to go at `since`."""
     alarm: simpy.Event | None = None
 
 
 class Fabric:
-    def __init__(self, env: simpy.Environment) -> None:
-        self._env = env
-        self._flows: defaultdict[Hashable, dict[Flow, None]] = defaultdict(dict)
+    def __init__(self, env: simpy.Environment, arrived: Callable[[Flow, float], None]) -> None:
+        self._env, self._arrived = env, arrived
 
-    def transfer(
-        self, now: float, latency: float, demands: dict[Hashable, float], done: Callable[[], None]
-    ) -> None:
-        """It goes at the pace of its slowest link. The clock may be an instant past `now`."""
-        flow = Flow(demands, latency, done, now)
+    def add(self, flow: Flow) -> None:
+        """It goes at the pace of its slowest link. The clock may be an instant past its start."""
         neighbours: dict[Flow, None] = {}
-        for link in demands:
-            self._flows[link][flow] = None
-            neighbours |= self._flows[link]
-        self._repace(neighbours, now)
+        for link in flow.demands:
+            link.flows[flow] = None
+            neighbours |= link.flows
+        self._repace(neighbours, flow.start)
 
-    def _end(self, flow: Flow, alarm: simpy.Event) -> None:
+    def _end(self, alarm: simpy.Event) -> None:
+        flow: Flow = alarm.value  # type: ignore[assignment]
         if alarm is flow.alarm:
+            now, flow.alarm = self._env.now, None
             neighbours: dict[Flow, None] = {}
             for link in flow.demands:
-                del self._flows[link][flow]
-                neighbours |= self._flows[link]
-            self._repace(neighbours, self._env.now)
-            flow.done()
+                del link.flows[flow]
+                if link.flows:
+                    neighbours |= link.flows
+            if neighbours:
+                self._repace(neighbours, now)
+            self._arrived(flow, now)
 
     def _repace(self, flows: Iterable[Flow], now: float) -> None:
         for flow in flows:
             slowest = 0.0
             for link, alone in flow.demands.items():
-                if (shared := alone * len(self._flows[link])) > slowest:
+                if (shared := alone * len(link.flows)) > slowest:
                     slowest = shared
             if (duration := flow.latency + slowest) != flow.duration:
                 if flow.duration:
                     flow.left = max(flow.left - (now - flow.since) / flow.duration, 0.0)
                 flow.since, flow.duration = now, duration
-                delay = now + flow.left * duration - self._env.now
-                flow.alarm = simpy.Timeout(self._env, max(delay, 0))
-                flow.alarm.callbacks.append(partial(self._end, flow))
+                flow.alarm = at(self._env, now + flow.left * duration, flow)
+                flow.alarm.callbacks.append(self._end)
 
 
-@dataclass
+@dataclass(slots=True)
 class LinkUse:
     bytes: float = 0.0
     transfers: int = 0
     seconds: float = 0.0
-
-
-Watcher = Callable[[float, float, dict[LinkKind, float], Iterable[Hashable]], None]
-"""Gets a transfer's start, its end, its bytes and the links that it crossed."""
 
 
 class Transfers:
@@ -85,44 +97,39 @@ class Transfers:
         self.use: defaultdict[LinkKind, LinkUse] = defaultdict(LinkUse)
         self.awaited = 0.0
         """Seconds that requests spent waiting for them."""
-        self.watcher: Watcher | None = None
-        self._env, self._fabric = env, Fabric(env)
+        self.watcher: Callable[[Flow, float], None] | None = None
+        """Gets each transfer, and the time of its arrival."""
+        self.shared: defaultdict[tuple[str, int], Link] = defaultdict(Link)
+        """The links that are no group's own: each host's memory, and each tray's disks."""
+        self._env, self._fabric = env, Fabric(env, self._arrived)
 
-    def start(
-        self,
-        now: float,
-        latency: float,
-        demands: dict[Hashable, float],
-        carried: dict[LinkKind, float],
-        done: Callable[[float], None] | None,
-    ) -> None:
-        """`done` gets the time of arrival. A transfer counts from its start, with the time that it
-        would take alone, and with any more when it arrives."""
-        env, alone = self._env, latency + max(demands.values())
-        uses = [self.use[link] for link in carried]
-        for use, size in zip(uses, carried.values(), strict=True):
+    def start(self, flow: Flow) -> None:
+        """A transfer counts from its start, with the time that it would take alone, and with any
+        more when it arrives."""
+        flow.alone = flow.latency + max(flow.demands.values())
+        for kind, size in flow.carried.items():
+            use = self.use[kind]
             use.bytes += size
             use.transfers += 1
-            use.seconds += alone
-
-        def arrive(_: object = None) -> None:
-            arrival = env.now if self.delays else now
-            if (crowding := arrival - now - alone) > 0:
-                for use in uses:
-                    use.seconds += crowding
-            if self.watcher:
-                self.watcher(now, arrival, carried, demands)
-            if done:
-                self.awaited += arrival - now
-                done(arrival)
-
-        def launch(_: object = None) -> None:
-            if self.delays:
-                self._fabric.transfer(now, latency, demands, arrive)
-            else:
-                env.timeout(0).callbacks.append(arrive)
-
-        if now > env.now:  # The caller's own time is ahead of the clock.
-            env.timeout(now - env.now).callbacks.append(launch)
+            use.seconds += flow.alone
+        if flow.start > self._env.now:  # The caller's own time is ahead of the clock.
+            at(self._env, flow.start).callbacks.append(lambda _: self._launch(flow))
         else:
-            launch()
+            self._launch(flow)
+
+    def _launch(self, flow: Flow) -> None:
+        if self.delays:
+            self._fabric.add(flow)
+        else:
+            self._env.timeout(0).callbacks.append(lambda _: self._arrived(flow, flow.start))
+
+    def _arrived(self, flow: Flow, now: float) -> None:
+        seconds = now - flow.start
+        if seconds > flow.alone:
+            for kind in flow.carried:
+                self.use[kind].seconds += seconds - flow.alone
+        if self.watcher:
+            self.watcher(flow, now)
+        if flow.done:
+            self.awaited += seconds
+            flow.done(now)

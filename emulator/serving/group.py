@@ -1,7 +1,7 @@
 """An attention group's queue and cache, and its share of each micro-batch."""
 
+import sys
 from collections import deque
-from math import inf
 from operator import mul
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from emulator.serving.replica import Replica
     from emulator.serving.swapping import Swapper
 
+FOREVER = sys.maxsize
+"""A step that never comes."""
+
 
 class Group:
     """What a router sends requests to."""
@@ -21,7 +24,7 @@ class Group:
         self.replica = replica
         self.index = index
         self.cohorts: list[Cohort] = []
-        self.cache = KvCache(shape, lambda: sum(cohort.blocks() for cohort in self.cohorts))
+        self.cache = KvCache(shape, self._decoding_blocks, overcommits=replica.engine.preempts)
         self.swapper: Swapper | None = None
         self.waiting: deque[Request] = deque()
         self.running = 0
@@ -46,7 +49,11 @@ class Group:
 
     def release(self, request: Request) -> None:
         self.cache.release(request, request.computed)
-        self.reconsider()
+        if self.waiting:
+            self.reconsider()
+
+    def _decoding_blocks(self) -> int:
+        return sum(map(Cohort.blocks, self.cohorts))
 
 
 class Cohort:
@@ -89,7 +96,7 @@ class Cohort:
         self.phases = [0] * size
         """How many have each `origin % block_size`."""
         self._padding = [-length % size for length in range(2 * size)]
-        self.safe_until: float = inf
+        self.safe_until = FOREVER
         """The last step for which the cache is known to have room."""
 
     def receive(self, request: Request, now: float) -> None:

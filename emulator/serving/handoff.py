@@ -1,18 +1,20 @@
 """Moving a request's KV cache from the prefill pool to the decode pool."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from emulator.cost.pricing import PricedProgram
 from emulator.cost.roofline import Array
-from emulator.serving.fabric import Transfers
+from emulator.serving.fabric import Flow, Link, Transfers
 from emulator.serving.group import Group
 from parallelism.resharding import Move, cache_moves
 from topologies.cluster import LinkKind
 
+Key = TypeVar("Key")
 Size = list[float]
 """Bytes for each token, for each token within the window, and for each request."""
 
@@ -21,7 +23,7 @@ Size = list[float]
 class Route:
     """From one attention group to another."""
 
-    ports: list[tuple[Hashable, Size]]
+    ports: dict[Link, Size]
     """The seconds on the busiest GPU's port, for each side and kind of link. A group's ports are
     used by the same transfers, so the busiest stands for them all."""
     totals: dict[LinkKind, Size]
@@ -33,6 +35,7 @@ class Handoff:
     def __init__(self, transfers: Transfers) -> None:
         self._transfers, self.cost = transfers, transfers.cost
         self._routes: dict[tuple[Group, Group], Route] = {}
+        self._ports: dict[tuple[Group, LinkKind], Link] = {}
         self._moves: list[tuple[Move, Size]] = []
 
     def start(
@@ -40,10 +43,9 @@ class Handoff:
     ) -> None:
         """`done` gets the time of arrival."""
         route = self._routes.get((source, target)) or self._find_route(source, target)
-        near = min(tokens, route.window)
-        demands = {port: a * tokens + b * near + c for port, (a, b, c) in route.ports}
-        carried = {link: a * tokens + b * near + c for link, (a, b, c) in route.totals.items()}
-        self._transfers.start(target.replica.now, route.latency, demands, carried, done)
+        near = tokens if tokens < route.window else route.window
+        demands, carried = _scaled(route.ports, tokens, near), _scaled(route.totals, tokens, near)
+        self._transfers.start(Flow(target.replica.now, route.latency, demands, carried, done))
 
     def _find_route(self, source: Group, target: Group) -> Route:
         sender, receiver = source.replica, target.replica
@@ -57,15 +59,23 @@ class Handoff:
                 by_gpu = carried[group, link]
                 by_gpu[gpu] = by_gpu.get(gpu, 0) + np.array(size)
 
-        ports: list[tuple[Hashable, Size]] = []
+        ports: dict[Link, Size] = {}
         totals: dict[LinkKind, Size] = {}
         for (group, link), by_gpu in carried.items():
             sizes = np.array(list(by_gpu.values()))
-            ports.append(((group, link), (sizes.max(axis=0) / self.cost.bandwidth(link)).tolist()))
+            port = self._ports.setdefault((group, link), Link(group))
+            ports[port] = (sizes.max(axis=0) / self.cost.bandwidth(link)).tolist()
             totals[link] = sizes.sum(axis=0).tolist()
         latency = max(map(self.cost.latency, totals))
         route = self._routes[source, target] = Route(ports, totals, latency, sender.window)
         return route
+
+
+def _scaled(sizes: dict[Key, Size], tokens: int, near: int) -> dict[Key, float]:
+    scaled = {}  # A comprehension takes twice as long for so few.
+    for key, (a, b, c) in sizes.items():
+        scaled[key] = a * tokens + b * near + c
+    return scaled
 
 
 def _moves(source: PricedProgram, target: PricedProgram) -> list[tuple[Move, Size]]:

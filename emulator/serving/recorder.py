@@ -1,7 +1,7 @@
 """The steps and transfers that fall into a window of simulated time, kept for `--timeline`."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from emulator.cost.playback import Step
 from emulator.cost.pricing import Load
 from emulator.options import ServingOptions
-from emulator.serving.fabric import Transfers
+from emulator.serving.fabric import Flow, Link, Transfers
 from runtime.graph.work import Measure
 from topologies.cluster import LinkKind
 from topologies.errors import SuperchipError
@@ -30,7 +30,7 @@ class Transfer:
     start: float
     end: float
     carried: dict[LinkKind, float]
-    links: tuple[Hashable, ...]
+    links: tuple[Link, ...]
 
 
 @dataclass
@@ -58,14 +58,12 @@ class Recorder:
             self.tapes.append(replica.tape)
         transfers.watcher = self._transferred
 
-    def _transferred(
-        self, start: float, end: float, carried: dict[LinkKind, float], links: Iterable[Hashable]
-    ) -> None:
-        if end > self.start and start < self.stop:
+    def _transferred(self, flow: Flow, end: float) -> None:
+        if end > self.start and flow.start < self.stop:
             if len(self.transfers) < self.max_events:
-                self.transfers.append(Transfer(start, end, carried, tuple(links)))
+                self.transfers.append(Transfer(flow.start, end, flow.carried, tuple(flow.demands)))
             else:
-                self.stop = start
+                self.stop = flow.start
 
 
 @dataclass

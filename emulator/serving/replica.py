@@ -145,7 +145,7 @@ class Replica:
             while inbox and inbox[0][0] <= soon:
                 overlooked.append((count if prompted else count + lag, inbox.popleft()[1]))
             while overlooked and overlooked[0][0] <= count:
-                _, request = overlooked.popleft()
+                request = overlooked.popleft()[1]
                 request.group.enqueue(request)
             load = batch.schedule() if batch.decodes or batch.ready or batch.fetched else None
             if load is None:
@@ -172,11 +172,11 @@ class Replica:
                     yield at(env, end)
                 if tape:
                     tape.note_run(Step(now, load, extra), seconds, 1, 0.0, (0, 0))
-                ledger.note(load)
+                ledger.loads.append(load)
                 count += 1 + lag
             else:
                 prompted = False
-                rows, all_rows, context, near = load[0], load[2], load[5], load[6]
+                rows, _, all_rows, _, _, context, near, _, _, _, _ = load
                 seconds = surplus + price.decode_seconds(rows, all_rows, context, near)
                 steps, context_growth, near_growth = batch.steady() if self._jumps else (1, 0, 0)
                 growth = context_slope * context_growth + near_slope * near_growth
@@ -199,7 +199,7 @@ class Replica:
                     contexts = context_growth, near_growth
                     tape.note_run(Step(now, load, extra), seconds, steps, growth, contexts)
                 context, near = half * context_growth + context, half * near_growth + near
-                ledger.note_decodes(rows, all_rows, context, near, steps)
+                ledger.runs.append((rows, all_rows, context, near, steps))
                 last_start = end - seconds - 2.0 * half * growth + INSTANT
                 while inbox and inbox[0][0] <= last_start:
                     time, request = inbox.popleft()
@@ -208,7 +208,7 @@ class Replica:
                 count += steps
             if not (until_sample := until_sample - 1):
                 mean = load if prompted else decode_load(rows, all_rows, context, near)
-                until_sample = self.sample.take(mean, steps)
+                until_sample = self._take_stock(mean, steps)
             batch.complete(end, now + seconds, seconds + growth, growth, steps)
             now = end
 
@@ -236,7 +236,7 @@ class Replica:
                 if load := batch.schedule():
                     if self._values:
                         load, extra = self._execute(self._values, batch, load)
-                    self.ledger.note(load)
+                    self.ledger.loads.append(load)
                     end, busy_from, worked = now, max(now, free_at[-1]), 0.0
                     for stage, price in enumerate(prices):
                         seconds = price.seconds(load) + extra[stage]
@@ -247,7 +247,7 @@ class Replica:
                     if tape:
                         tape.note_pipelined(Step(now, load, extra), free_at)
                     if not (until_sample := until_sample - 1):
-                        until_sample = self.sample.take(load, 1)
+                        until_sample = self._take_stock(load, 1)
                     idle.remove(batch)
                     flying.append((end, batch))
 
@@ -265,6 +265,11 @@ class Replica:
                 batch.complete(landing, landing, 0.0, 0.0, 1)
                 self.now = landing
                 idle.append(batch)
+
+    def _take_stock(self, load: Load, steps: int) -> int:
+        """Returns after how many more notes to do so again."""
+        self.ledger.tidy()
+        return self.sample.take(load, steps)
 
     def _execute(self, values: Values, batch: MicroBatch, load: Load) -> tuple[Load, list[float]]:
         """Returns the real load, and what the real routing adds to each stage's expected time."""

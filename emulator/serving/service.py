@@ -1,10 +1,12 @@
 """A whole deployment under load: the client, the routers, and one or two pools of replicas."""
 
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
+import numpy as np
 import simpy
 
 from emulator.cost.model import CostModel
@@ -23,6 +25,8 @@ from parallelism.placement import place
 from parallelism.sharding import Program
 from parallelism.speculation import Speculation
 from topologies.errors import SuperchipError
+
+PROGRESS_STRIDE = 1024
 
 
 @dataclass(frozen=True)
@@ -108,8 +112,9 @@ class Service:
         self._concurrency, self._session, self._progress = concurrency, session, progress
         self._env = simpy.Environment()
         self._all_ended = self._env.event()
-        self._left = len(self.requests)
-        self._unsent = self._servable()
+        self.failed: list[Request] = []
+        servable = self._servable()
+        self._left, self._unsent = len(servable), iter(servable)
         self.transfers = Transfers(self._env, deployment.cost)
         self._front = deployment.cost.front
         self._handoff = Handoff(self.transfers)
@@ -131,6 +136,8 @@ class Service:
             recorder.attach((self.decoders, self.prefillers), self.transfers)
 
     def run(self) -> None:
+        if not self._left:
+            return
         if self._concurrency:
             for _, request in zip(range(self._concurrency), self._unsent, strict=False):
                 self._submit(request, 0.0)
@@ -166,21 +173,19 @@ class Service:
             )
         return replicas
 
-    def _servable(self) -> Iterator[Request]:
+    def _servable(self) -> list[Request]:
         """The others fail on the spot."""
-        obstacle = self.deployment.obstacle
-        longest = 0
-        for request in self.requests:
-            prompt, output = request.prompt, request.output
-            # No request is in trouble if one with a prompt as long as its whole length was not.
-            if prompt + output > longest or not prompt or not output:
-                request.failure = obstacle(prompt, output)
-                if request.failure:
-                    self._count_ending()
-                    continue
-                if not obstacle(prompt + output - 1, 1):
-                    longest = prompt + output
-            yield request
+        obstacle, trace = self.deployment.obstacle, self.workload.trace
+        lengths = trace.prompts + trace.outputs
+        # No request is in trouble if one with a prompt as long as its whole length is not.
+        tried = range(2, int(lengths.max()) + 1)
+        safe = 1 + bisect_left(tried, True, key=lambda length: bool(obstacle(length - 1, 1)))
+        for number in np.flatnonzero((lengths > safe) | (trace.prompts * trace.outputs == 0)):
+            request = self.requests[number]
+            request.failure = obstacle(request.prompt, request.output)
+            if request.failure:
+                self.failed.append(request)
+        return [r for r in self.requests if not r.failure] if self.failed else self.requests
 
     def _arrivals(self) -> Process:
         for request in self._unsent:
@@ -195,10 +200,10 @@ class Service:
             request.path = ()
             request = request.source
         group = self._route(request)
-        replica, (intake, admit, each_token, _) = group.replica, self._front
+        replica, front = group.replica, self._front
         start = now if now > replica.admitting_until else replica.admitting_until
-        replica.admitting_until = start + admit + each_token * request.prompt
-        replica.post(request, group, replica.admitting_until + intake)
+        until = replica.admitting_until = start + front.admit + front.each_token * request.prompt
+        replica.post(request, group, until + front.intake)
 
     def _finished(self, request: Request) -> None:
         group = request.group
@@ -207,7 +212,9 @@ class Service:
         group.release(request)
         if self._session:
             self._session.release(request)
-        self._count_ending()
+        self._left -= 1
+        if not self._left % PROGRESS_STRIDE:
+            self._report()
         if self._concurrency and (following := next(self._unsent, None)):
             self._submit(following, request.finished)
 
@@ -245,9 +252,8 @@ class Service:
 
         self._handoff.start(source, target, request.prompt, arrived)
 
-    def _count_ending(self) -> None:
-        self._left -= 1
-        if self._progress and not self._left % 1024:
+    def _report(self) -> None:
+        if self._progress:
             self._progress(len(self.requests) - self._left, len(self.requests))
         if not self._left:
             self._all_ended.succeed()

@@ -1,10 +1,10 @@
 """Moving KV blocks between an attention group's HBM and its lower tiers, in the background."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from emulator.serving.fabric import Transfers
+from emulator.serving.fabric import Flow, Link, Transfers
 from emulator.serving.request import Request
 from emulator.serving.tiers import Tier
 from parallelism.footprint import cache_bytes
@@ -21,18 +21,19 @@ class Swapper:
         stages = replica.priced.program.stages
         # An engine gathers a layer's blocks into one copy.
         self._latency = cost.latency("host") * max(stage.depth for stage in stages)
+        self._ports = {to_gpu: Link(group) for to_gpu in (False, True)}
 
         # Bytes for each block, through the busiest GPU's port, each host's memory and each disk.
         self._port = self._total = 0.0
-        self._hosts: defaultdict[int, float] = defaultdict(float)
-        self._trays: defaultdict[int, float] = defaultdict(float)
+        self._memories: defaultdict[Link, float] = defaultdict(float)
+        self._disks: defaultdict[Link, float] = defaultdict(float)
         for stage, sizes in enumerate(cache_bytes(stages)):
             size = sizes.per_token * group.cache.block_size
             self._port = max(self._port, size)
             for gpu in replica.placement.group(stage, group.index):
                 self._total += size
-                self._hosts[cost.cluster.host(gpu)] += size
-                self._trays[cost.cluster.tray(gpu)] += size
+                self._memories[transfers.shared["memory", cost.cluster.host(gpu)]] += size
+                self._disks[transfers.shared["disk", cost.cluster.tray(gpu)]] += size
 
     def admitted(self, request: Request, loaded: Callable[[float], None]) -> bool:
         """Returns whether the request has to wait until it is `loaded`."""
@@ -41,12 +42,13 @@ class Swapper:
         for tier, blocks in wanted.items():
             tier.restored += blocks
         if wanted:
-            self._transfers.start(now, self._latency, *self._inward(wanted), loaded)
+            self._transfers.start(Flow(now, self._latency, *self._inward(wanted), loaded))
 
         cache.evict(cache.used())
         if out := cache.tiers[0].written:
             on_disk = sum(tier.written for tier in cache.tiers if tier.name == "disk")
-            self._transfers.start(now, self._latency, *self._path(out, on_disk, to_gpu=False), None)
+            outward = self._path(out, on_disk, to_gpu=False)
+            self._transfers.start(Flow(now, self._latency, *outward, None))
             for tier in cache.tiers:
                 tier.written = 0
         return bool(wanted)
@@ -68,23 +70,22 @@ class Swapper:
         seconds = self._latency + max(self._inward(wanted)[0].values())
         return seconds if self._transfers.delays else 0.0
 
-    def _inward(self, wanted: Counter[Tier]) -> tuple[dict[Hashable, float], dict[LinkKind, float]]:
+    def _inward(self, wanted: Counter[Tier]) -> tuple[dict[Link, float], dict[LinkKind, float]]:
         on_disk = sum(blocks for tier, blocks in wanted.items() if tier.name == "disk")
         return self._path(wanted.total(), on_disk, to_gpu=True)
 
     def _path(
         self, blocks: int, on_disk: int, *, to_gpu: bool
-    ) -> tuple[dict[Hashable, float], dict[LinkKind, float]]:
+    ) -> tuple[dict[Link, float], dict[LinkKind, float]]:
         """The seconds on each link, and the bytes on each kind. A link has two directions, while
         a memory's or a disk's reads and writes share its bandwidth."""
         cost = self._transfers.cost
-        port = (self._group, "host", to_gpu)
-        demands: dict[Hashable, float] = {port: blocks * self._port / cost.host_port(to_gpu=to_gpu)}
-        for host, size in self._hosts.items():
-            demands["memory", host] = blocks * size / cost.host_memory
+        demands = {self._ports[to_gpu]: blocks * self._port / cost.host_port(to_gpu=to_gpu)}
+        for memory, size in self._memories.items():
+            demands[memory] = blocks * size / cost.host_memory
         carried: dict[LinkKind, float] = {"host": blocks * self._total}
         if on_disk:
-            for tray, size in self._trays.items():
-                demands["disk", tray] = on_disk * size / cost.disk
+            for disk, size in self._disks.items():
+                demands[disk] = on_disk * size / cost.disk
             carried["disk"] = on_disk * self._total
         return demands, carried

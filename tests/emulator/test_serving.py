@@ -12,7 +12,7 @@ from emulator.options import SimulateOptions
 from emulator.results.gaps import Gaps
 from emulator.results.metrics import measure, token_gaps
 from emulator.serving.batch import MicroBatch
-from emulator.serving.fabric import Fabric
+from emulator.serving.fabric import Fabric, Flow, Link
 from emulator.serving.service import Service
 from emulator.setup import set_up
 from emulator.workloads.workload import build_workload
@@ -232,11 +232,12 @@ def test_a_cache_transfer_is_priced_and_shares_its_link():
 
 def test_transfers_share_only_the_links_that_they_cross_and_only_while_they_last():
     env, ends = simpy.Environment(), {}
-    fabric = Fabric(env)
-    for name, demands in {"a": {1: 4.0}, "b": {1: 1.0, 2: 0.5}, "c": {3: 4.0}}.items():
-        fabric.transfer(0, 0, demands, lambda name=name: ends.update({name: env.now}))
+    fabric, (one, two, three) = Fabric(env, ends.__setitem__), (Link(), Link(), Link())
+    flows = [Flow(0, 0, on, {}, None) for on in ({one: 4.0}, {one: 1.0, two: 0.5}, {three: 4.0})]
+    for flow in flows:
+        fabric.add(flow)
     env.run()
-    assert ends == pytest.approx({"a": 5, "b": 2, "c": 4})
+    assert [ends[flow] for flow in flows] == pytest.approx([5, 2, 4])
 
 
 @pytest.mark.parametrize(
