@@ -6,8 +6,8 @@ Values are checked by column. A fault is reported with its line, and nothing is 
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, compress, count, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -22,7 +22,7 @@ from topologies.errors import SuperchipError
 T = TypeVar("T")
 
 HEADER_SEARCH_LINES = 50
-JSON_LINES_AT_ONCE = 512
+JSON_CHARACTERS_AT_ONCE = 2**15
 
 
 def _key(name: str) -> str:
@@ -96,7 +96,7 @@ class Table:
 
     def lists(self, name: str) -> list[list[int]]:
         cells = self.cells(name)
-        if set(map(type, cells)) == {list} and set(map(type, chain(*cells))) <= {int}:
+        if set(map(type, cells)) == {list} and set(map(type, chain.from_iterable(cells))) <= {int}:
             return cells
         return self._each(name, parse_whole_numbers)
 
@@ -170,28 +170,39 @@ def _rows(path: Path, stream: io.StringIO, header: list[str], start: int, separa
 
 
 def _json_lines(path: Path, text: str) -> Table:
-    texts = text.split("\n")
-    filled = list(map(bool, map(str.strip, texts)))
-    lines, texts = list(compress(count(1), filled)), list(compress(texts, filled))
     columns: dict[str, list[Any]] = {}
-    for first in range(0, len(texts), JSON_LINES_AT_ONCE):
-        some = texts[first : first + JSON_LINES_AT_ONCE]
-        if (rows := _objects(some)) is None:
-            bad = next((i for i, line in enumerate(some) if _objects([line]) is None), 0)
-            raise SuperchipError(
-                f"{path}, line {lines[first + bad]}: each line must be one JSON object."
-            )
+    lines: list[int] = []
+    for numbers, rows in _json_rows(path, text):
         if not columns.keys() >= set().union(*rows):
             names = dict.fromkeys(chain(columns, *rows))
-            columns = {name: columns.get(name) or [None] * first for name in names}
+            columns = {name: columns.get(name) or [None] * len(lines) for name in names}
         for name, cells in columns.items():
             cells += [row.get(name) for row in rows]
+        lines += numbers
     return Table(path, columns, lines)
 
 
-def _objects(texts: list[str]) -> list[dict[str, Any]] | None:
+def _json_rows(path: Path, text: str) -> Iterator[tuple[Sequence[int], list[dict[str, Any]]]]:
+    """Line numbers and their objects: many at once, or singly near a blank or faulty line."""
+    start, first = 0, 1
+    while start < len(text):
+        stop = text.find("\n", start + JSON_CHARACTERS_AT_ONCE) + 1 or len(text)
+        piece = text[start:stop].removesuffix("\n")
+        numbers = range(first, first + piece.count("\n") + 1)
+        start, first = stop, numbers.stop
+        if rows := _objects(piece.replace("\n", ","), len(numbers)):
+            yield numbers, rows
+            continue
+        for number, line in zip(numbers, piece.split("\n"), strict=True):
+            if rows := _objects(line, 1):
+                yield [number], rows
+            elif line.strip():
+                raise SuperchipError(f"{path}, line {number}: each line must be one JSON object.")
+
+
+def _objects(joined: str, count: int) -> list[dict[str, Any]] | None:
     try:
-        rows: list[dict[str, Any]] = from_json(f"[{','.join(texts)}]")
+        rows: list[dict[str, Any]] = from_json(f"[{joined}]")
     except ValueError:
         return None
-    return rows if len(rows) == len(texts) and set(map(type, rows)) == {dict} else None
+    return rows if len(rows) == count and set(map(type, rows)) == {dict} else None

@@ -1,7 +1,6 @@
 """What a replica's steps came to. Steps are only noted as they pass, and priced in bulk after."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
 from struct import Struct
@@ -15,10 +14,7 @@ from emulator.cost.terms import Routes, Term, Traffic
 from runtime.graph.work import Measure
 from topologies.cluster import LinkKind
 
-Run = tuple[int, int, float, float, int]
-"""Steps of a `decode_load`: its arguments, with the contexts on average, and how many steps."""
-
-_LOAD, _RUN = "qqqqqdddddq", "qqddq"
+_LOAD = "qqqqqddqqqq"
 _MOST_NOTES = 4096
 
 
@@ -42,12 +38,33 @@ class Account:
                 self.wire[link] += size * units
 
 
+@dataclass(slots=True)
+class Decodes:
+    """The steps of one size that had no prompts."""
+
+    seconds: float
+    """Of one, were there no context to read."""
+    steps: int = 0
+    context: float = 0.0
+    """Over them all, as is the next."""
+    near: float = 0.0
+
+
+class _DecodesBySize(dict[tuple[int, int], Decodes]):
+    def __init__(self, priced: PricedProgram) -> None:
+        self._priced = priced
+
+    def __missing__(self, rows: tuple[int, int]) -> Decodes:
+        return self.setdefault(rows, Decodes(self._priced.whole.seconds(decode_load(*rows, 0, 0))))
+
+
 class Ledger:
     def __init__(self, priced: PricedProgram) -> None:
         self.priced = priced
         self.loads: list[Load] = []
-        self.runs: list[Run] = []
-        """The replica appends its steps to these two, and calls `tidy` now and then."""
+        """The replica appends single steps here, and calls `tidy` now and then."""
+        self.decodes = _DecodesBySize(priced)
+        """It adds runs of decodes here, by the rows of their `decode_load`."""
         self._steps = 0
         self._sums = np.zeros(len(Measure))
         self._spread: dict[Measure, tuple[Any, Any]] = dict.fromkeys(TABLED, ((), ()))
@@ -56,8 +73,8 @@ class Ledger:
         self._expected: dict[Term, Table] = {}
 
     def tidy(self) -> None:
-        if len(self.loads) + len(self.runs) > _MOST_NOTES:
-            self._flush()
+        if len(self.loads) > _MOST_NOTES:
+            self._enter_loads()
 
     def note_routes(self, load: Load, routes: Routes) -> list[float]:
         """Price a step's real routing. Returns how much longer each stage takes than expected."""
@@ -106,22 +123,26 @@ class Ledger:
 
     def _flush(self) -> None:
         if self.loads:
-            loads = _drain(self.loads, _LOAD)
-            self._add(loads, np.ones(len(loads[0])))
-        if self.runs:
-            *sizes, steps = _drain(self.runs, _RUN)
-            self._add(np.broadcast_arrays(*decode_load(*sizes)), steps)
+            self._enter_loads()
+        if self.decodes:
+            means = [
+                decode_load(*rows, each.context / each.steps, each.near / each.steps)
+                for rows, each in self.decodes.items()
+            ]
+            self._enter(np.array(means).T, np.array([d.steps for d in self.decodes.values()]))
+            self.decodes.clear()
 
-    def _add(self, loads: Sequence[Array], steps: Array) -> None:
+    def _enter_loads(self) -> None:
+        # Packing reads tuples at twice NumPy's speed.
+        packed = b"".join(starmap(Struct(_LOAD).pack, self.loads))
+        notes = np.frombuffer(packed, ",".join(_LOAD))
+        loads = np.array([notes[name] for name in notes.dtype.names or ()], np.float64)
+        self._enter(loads, np.ones(len(notes)))
+        self.loads.clear()
+
+    def _enter(self, loads: Array, steps: Array) -> None:
         self._steps += int(steps.sum())
-        self._sums += [(column * steps).sum() for column in loads]
+        self._sums += (loads * steps).sum(axis=1)
         for measure, (units, counts) in self._spread.items():
             units, which = np.unique(np.append(units, loads[measure]), return_inverse=True)
             self._spread[measure] = units, np.bincount(which, np.append(counts, steps))
-
-
-def _drain(notes: list[Any], layout: str) -> list[Any]:
-    """Empties the list into columns. Packing reads tuples at twice NumPy's speed."""
-    rows = np.frombuffer(b"".join(starmap(Struct(layout).pack, notes)), ",".join(layout))
-    notes.clear()
-    return [rows[name] for name in rows.dtype.names or ()]

@@ -58,7 +58,6 @@ class StepPrice:
 
     def __init__(self, terms: Sequence[Term]) -> None:
         tables = [Table([term for term in terms if term.per is per]) for per in TABLED + LINEAR]
-        self._decodes: dict[tuple[int, int], float] = {}
         self._tables = tuple(tables[: len(TABLED)])
         self.slopes = tuple(table[1] for table in tables[len(TABLED) :])
 
@@ -83,14 +82,6 @@ class StepPrice:
         if prefill:
             seconds += by_prefill[prefill] + c * pairs + d * near_pairs + e * prefix
         return seconds
-
-    def decode_seconds(self, rows: int, all_rows: int, context: float, near: float) -> float:
-        """The same for a `decode_load`, whose tables are read once for each size."""
-        try:
-            fixed = self._decodes[rows, all_rows]
-        except KeyError:
-            fixed = self._decodes[rows, all_rows] = self.seconds(decode_load(rows, all_rows, 0, 0))
-        return fixed + self.slopes[0] * context + self.slopes[1] * near
 
 
 class PricedProgram:

@@ -177,7 +177,8 @@ class Replica:
             else:
                 prompted = False
                 rows, _, all_rows, _, _, context, near, _, _, _, _ = load
-                seconds = surplus + price.decode_seconds(rows, all_rows, context, near)
+                alike = ledger.decodes[rows, all_rows]
+                seconds = surplus + alike.seconds + context_slope * context + near_slope * near
                 steps, context_growth, near_growth = batch.steady() if self._jumps else (1, 0, 0)
                 growth = context_slope * context_growth + near_slope * near_growth
                 if overlooked:
@@ -199,7 +200,9 @@ class Replica:
                     contexts = context_growth, near_growth
                     tape.note_run(Step(now, load, extra), seconds, steps, growth, contexts)
                 context, near = half * context_growth + context, half * near_growth + near
-                ledger.runs.append((rows, all_rows, context, near, steps))
+                alike.steps += steps
+                alike.context += context * steps
+                alike.near += near * steps
                 last_start = end - seconds - 2.0 * half * growth + INSTANT
                 while inbox and inbox[0][0] <= last_start:
                     time, request = inbox.popleft()
