@@ -26,7 +26,7 @@ def measure(service: Service, gpus: int) -> tuple[Metrics, RequestTable]:
     output = np.fromiter([r.generated for r in requests], int)
     cached = np.fromiter([r.cached for r in requests], int)
     preemptions = np.fromiter([r.preemptions for r in requests], int)
-    prompt, measured = service.workload.trace.prompts, service.workload.measured
+    prompt, measured = service.prompts, service.measured
     done = measured & ~np.isnan(finished)
     if service.deployment.cost.mode == "functional":
         first = np.full_like(first, np.nan)

@@ -37,10 +37,9 @@ class Group:
         self.reconsider()
 
     def reconsider(self) -> None:
-        """Something changed that may let a waiting request in."""
-        if self.waiting:
-            for cohort in self.cohorts:
-                cohort.batch.ready[cohort] = None
+        """Something changed that may let the waiting requests in."""
+        for cohort in self.cohorts:
+            cohort.batch.ready[cohort] = None
 
     def recheck_room(self) -> None:
         """The cache may fill sooner than was worked out."""

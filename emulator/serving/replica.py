@@ -134,7 +134,7 @@ class Replica:
         (batch,), inbox, env, coupled = self.batches, self._inbox, self.env, self._coupled
         price, ledger, alarm, tape = self.priced.whole, self.ledger, self._alarm, self.tape
         context_slope, near_slope = price.slopes[:2]
-        count, lag, prompted = 0, self._lag, False
+        count, lag, delay, jumps = 0, self._lag, self._lag, self._jumps
         overlooked: deque[tuple[int, Request]] = deque()  # with the count at which each is seen
         now, until_sample, surplus = 0.0, 1, 0.0
         extra: list[float] = []
@@ -143,13 +143,13 @@ class Replica:
             if coupled and env.peek() <= soon:
                 yield at(env, soon)
             while inbox and inbox[0][0] <= soon:
-                overlooked.append((count if prompted else count + lag, inbox.popleft()[1]))
+                overlooked.append((count + delay, inbox.popleft()[1]))
             while overlooked and overlooked[0][0] <= count:
                 request = overlooked.popleft()[1]
                 request.group.enqueue(request)
             load = batch.schedule() if batch.decodes or batch.ready or batch.fetched else None
             if load is None:
-                prompted = False
+                delay = lag
                 if overlooked:
                     count = overlooked[-1][0]
                 else:
@@ -165,7 +165,6 @@ class Replica:
                 load, extra = self._execute(self._values, batch, load)
                 surplus = sum(extra)
             if batch.chunks:
-                prompted, steps, growth = True, 1, 0.0
                 seconds = surplus + price.seconds(load)
                 end = now + seconds
                 if coupled and env.peek() <= end + INSTANT:
@@ -173,47 +172,51 @@ class Replica:
                 if tape:
                     tape.note_run(Step(now, load, extra), seconds, 1, 0.0, (0, 0))
                 ledger.loads.append(load)
-                count += 1 + lag
-            else:
-                prompted = False
-                rows, _, all_rows, _, _, context, near, _, _, _, _ = load
-                alike = ledger.decodes[rows, all_rows]
-                seconds = surplus + alike.seconds + context_slope * context + near_slope * near
-                steps, context_growth, near_growth = batch.steady() if self._jumps else (1, 0, 0)
-                growth = context_slope * context_growth + near_slope * near_growth
-                if overlooked:
-                    seen = overlooked[0][0] - count
-                elif inbox and steps > lag:
-                    seen = _steps_begun(inbox[0][0] - now, seconds, growth) + lag
-                else:
-                    seen = steps
-                if seen < steps:
-                    steps = seen
+                if not (until_sample := until_sample - 1):
+                    until_sample = self._take_stock(load, 1)
+                batch.complete(end, end, 0.0, 0.0, 1)
+                now, count, delay = end, count + lag + 1, 0
+                continue
+
+            # A run of decodes, until the batch changes or the scheduler sees a request.
+            rows, all_rows, context, near = load[0], load[2], load[5], load[6]
+            steps, context_growth, near_growth = batch.steady() if jumps else (1, 0, 0)
+            alike = ledger.decodes[rows, all_rows]
+            seconds = surplus + alike.seconds + context_slope * context
+            growth = context_slope * context_growth
+            if near:
+                seconds += near_slope * near
+                growth += near_slope * near_growth
+            if overlooked:
+                steps = min(steps, overlooked[0][0] - count)
+            elif inbox and steps > lag:
+                seen = _steps_begun(inbox[0][0] - now, seconds, growth) + lag
+                steps = seen if seen < steps else steps
+            half = 0.5 * (steps - 1)
+            end = now + (seconds + growth * half) * steps
+            if coupled and env.peek() <= end + INSTANT:
+                self._jump, self._steps = (now, seconds, growth), steps
+                yield alarm.set(end)
+                self._jump, steps, end = None, self._steps, alarm.time
                 half = 0.5 * (steps - 1)
-                end = now + (seconds + growth * half) * steps
-                if coupled and env.peek() <= end + INSTANT:
-                    self._jump, self._steps = (now, seconds, growth), steps
-                    yield alarm.set(end)
-                    self._jump, steps, end = None, self._steps, alarm.time
-                    half = 0.5 * (steps - 1)
-                if tape:
-                    contexts = context_growth, near_growth
-                    tape.note_run(Step(now, load, extra), seconds, steps, growth, contexts)
-                context, near = half * context_growth + context, half * near_growth + near
-                alike.steps += steps
-                alike.context += context * steps
+
+            if tape:
+                contexts = context_growth, near_growth
+                tape.note_run(Step(now, load, extra), seconds, steps, growth, contexts)
+            context += half * context_growth
+            alike.steps += steps
+            alike.context += context * steps
+            if near:
+                near += half * near_growth
                 alike.near += near * steps
-                last_start = end - seconds - 2.0 * half * growth + INSTANT
-                while inbox and inbox[0][0] <= last_start:
-                    time, request = inbox.popleft()
-                    begun = _steps_begun(time - now, seconds, growth)
-                    overlooked.append((count + begun + lag, request))
-                count += steps
             if not (until_sample := until_sample - 1):
-                mean = load if prompted else decode_load(rows, all_rows, context, near)
-                until_sample = self._take_stock(mean, steps)
+                until_sample = self._take_stock(decode_load(rows, all_rows, context, near), steps)
+            while inbox and inbox[0][0] <= end + INSTANT:
+                time, request = inbox.popleft()
+                begun = _steps_begun(time - now, seconds, growth)
+                overlooked.append((count + begun + lag, request))
             batch.complete(end, now + seconds, seconds + growth, growth, steps)
-            now = end
+            now, count, delay = end, count + steps, lag
 
     def _serve_pipelined(self) -> Process:
         """With several micro-batches. Each stage takes their steps in the order of issue."""

@@ -20,6 +20,7 @@ from emulator.serving.recorder import recording
 from emulator.serving.replica import Hooks, Process, Replica, Values
 from emulator.serving.request import Request
 from emulator.serving.router import ROUTERS
+from emulator.workloads.traces import Trace
 from emulator.workloads.workload import Workload
 from parallelism.placement import place
 from parallelism.sharding import Program
@@ -100,7 +101,8 @@ class Service:
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
         """With `stepwise`, or a session, every step is taken on its own."""
-        self.deployment, self.workload, concurrency = deployment, workload, workload.concurrency
+        self.deployment, concurrency = deployment, workload.concurrency
+        self.prompts, self.measured = workload.trace.prompts, workload.measured
         cache = deployment.decode.cache
         self.requests = workload.requests(
             cache.block_size,
@@ -113,7 +115,7 @@ class Service:
         self._env = simpy.Environment()
         self._all_ended = self._env.event()
         self.failed: list[Request] = []
-        servable = self._servable()
+        servable = self._servable(workload.trace)
         self._left, self._unsent = len(servable), iter(servable)
         self.transfers = Transfers(self._env, deployment.cost)
         self._front = deployment.cost.front
@@ -173,10 +175,9 @@ class Service:
             )
         return replicas
 
-    def _servable(self) -> list[Request]:
+    def _servable(self, trace: Trace) -> list[Request]:
         """The others fail on the spot."""
-        obstacle, trace = self.deployment.obstacle, self.workload.trace
-        lengths = trace.prompts + trace.outputs
+        obstacle, lengths = self.deployment.obstacle, trace.prompts + trace.outputs
         # No request is in trouble if one with a prompt as long as its whole length is not.
         tried = range(2, int(lengths.max()) + 1)
         safe = 1 + bisect_left(tried, True, key=lambda length: bool(obstacle(length - 1, 1)))
@@ -230,7 +231,8 @@ class Service:
         else:
             twin.group.in_flight -= 1
             twin.group.served += 1
-            twin.group.reconsider()
+            if twin.group.waiting:
+                twin.group.reconsider()
             group = self._route_decode(request)
             group.replica.post(request, group, twin.finished + self._front.handoff)
 
