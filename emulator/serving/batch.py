@@ -1,6 +1,6 @@
 """Continuous batching: who is in the next step of a micro-batch, and what that step measures."""
 
-from functools import partial
+from functools import partial, reduce
 from heapq import heapify, heappop, heappush
 from operator import mul
 from struct import Struct
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 Scheduled = tuple[Cohort, Request, int, int]
 """A chunk of a prompt: from one token up to another."""
 
-_IDLE = decode_load(0, 0, 0, 0)
 _pack_gaps = Struct("4d").pack
 
 
@@ -66,34 +65,33 @@ class MicroBatch:
         self._race = Race(len(self.cohorts)) if len(self.cohorts) > 1 else None
 
     def schedule(self) -> Load | None:
-        """Form the next step, if there is anything to do."""
+        """Form the next step, and return its load if it has prompts. If not, it has `decodes`
+        requests, or there is nothing to do."""
         if self.fetched:
             self._join_fetched()
         if self.ready and not self._mixes:
             self.decoding = False
-            prompts = self._add_prompts(self._pacer, _IDLE)
-            if self.chunks:
-                return prompts
+            if load := self._add_prompts(self._pacer):
+                return load
         self.decoding = True
-        self.step = step = self.step + 1
+        self.step += 1
         if self._knots:
             self._pass_knots()
-        if step > self.safe_until:
+        if self.step > self.safe_until:
             self._make_room()
-        pacer, count = self._pacer, self.decodes
-        if count and (race := self._race):
-            pacer = self._pacer = self.cohorts[race.leader(step)]
-            count = race.most
-        load = decode_load(
-            count * self._width,
-            self.decodes * self._width,
+        if self._race:
+            return self._schedule_groups(self._race)
+        return self._add_prompts(self._pacer) if self.ready and self._mixes else None
+
+    def decode_sizes(self) -> tuple[int, int, float, float]:
+        """The arguments of the `decode_load` of the step that has just been formed."""
+        pacer, step, all_rows = self._pacer, self.step, self.decodes * self._width
+        return (
+            self._race.most * self._width if self._race else all_rows,
+            all_rows,
             pacer.base + pacer.count * step,
-            pacer.near_base + pacer.near_count * step,
+            self._window and pacer.near_base + pacer.near_count * step,
         )
-        if self.ready and self._mixes:
-            for cohort in self.ready.copy():
-                load = self._add_prompts(cohort, load)
-        return load if self.decodes or self.chunks else None
 
     def steady(self) -> tuple[int, float, float]:
         """For a step with no prompts: for how many steps, this one included, the batch stays as it
@@ -166,8 +164,29 @@ class MicroBatch:
                 self._late.append(request)
         self.fetched.clear()
 
-    def _add_prompts(self, cohort: Cohort, load: Load) -> Load:
-        """Spend a group's token budget, and return the step's load with that."""
+    def _schedule_groups(self, race: Race) -> Load | None:
+        if self.decodes:
+            self._pacer = self.cohorts[race.leader(self.step)]
+        if not self.ready:
+            return None
+        loads = []
+        for cohort in self.ready.copy():
+            if load := self._add_prompts(cohort):
+                loads.append(load)
+        if loads and self.decodes:
+            return reduce(self._beside, loads, decode_load(*self.decode_sizes()))
+        return reduce(self._beside, loads) if loads else None
+
+    def _beside(self, step: Load, own: Load) -> Load:
+        """With one more group's prompts. Each count is the largest group's, and the slowest
+        attention counts."""
+        tokens, outputs, _, rows, prefill = own[:5]
+        sums = max(own[5:10], step[5:10], key=lambda sums: sum(map(mul, self._slopes, sums)))
+        counts = (max(tokens, step[0]), max(outputs, step[1]), step[2] + prefill, step[3])
+        return (*counts, max(prefill, step[4]), *sums, step[10] + outputs - rows)
+
+    def _add_prompts(self, cohort: Cohort) -> Load | None:
+        """Spend a group's token budget. Returns the group's load, if that has prompts."""
         count = cohort.count if self.decoding else 0
         rows = count * self._width
         budget = left = self._budget - rows
@@ -200,30 +219,24 @@ class MicroBatch:
                 near_pairs += (high - low) * (high + low + 1) // 2
                 near_pairs += (tokens - high + low) * window
         if not (prefill := budget - left):
-            return load
+            return None
 
+        tokens, outputs = rows + prefill, rows + outputs
         context = count and cohort.base + count * self.step
         near = count and cohort.near_base + cohort.near_count * self.step
-        own: Load = (
-            rows + prefill,
-            rows + outputs,
-            load[2] + prefill,
-            load[3],
+        return (
+            tokens,
+            outputs,
+            tokens,
+            rows,
             prefill,
             context,
             near,
             pairs,
             near_pairs,
             prefix,
-            load[10] + outputs,
+            outputs,
         )
-        return self._slower(own, load) if self._race and load[2] else own
-
-    def _slower(self, new: Load, old: Load) -> Load:
-        """Of two groups in a step, each count is the larger, and the slower attention counts."""
-        sums = max(new[5:10], old[5:10], key=lambda sums: sum(map(mul, self._slopes, sums)))
-        tokens, outputs, prefill = max(new[0], old[0]), max(new[1], old[1]), max(new[4], old[4])
-        return (tokens, outputs, new[2], new[3], prefill, *sums, new[10])
 
     def _admit(self, cohort: Cohort) -> Request | None:
         """The next waiting request that needs a prefill, if there is a seat and room for it."""

@@ -136,7 +136,7 @@ class Replica:
         context_slope, near_slope = price.slopes[:2]
         count, lag, delay, jumps = 0, self._lag, self._lag, self._jumps
         overlooked: deque[tuple[int, Request]] = deque()  # with the count at which each is seen
-        now, until_sample, surplus = 0.0, 1, 0.0
+        now, until_sample, values, surplus = 0.0, 1, self._values, 0.0
         extra: list[float] = []
         while True:
             self.now, soon = now, now + INSTANT
@@ -148,7 +148,7 @@ class Replica:
                 request = overlooked.popleft()[1]
                 request.group.enqueue(request)
             load = batch.schedule() if batch.decodes or batch.ready or batch.fetched else None
-            if load is None:
+            if load is None and not batch.decodes:
                 delay = lag
                 if overlooked:
                     count = overlooked[-1][0]
@@ -161,10 +161,10 @@ class Replica:
                         now = until
                 continue
 
-            if self._values:
-                load, extra = self._execute(self._values, batch, load)
-                surplus = sum(extra)
-            if batch.chunks:
+            if load:
+                if values:
+                    load, extra = self._execute(values, batch, load)
+                    surplus = sum(extra)
                 seconds = surplus + price.seconds(load)
                 end = now + seconds
                 if coupled and env.peek() <= end + INSTANT:
@@ -179,8 +179,13 @@ class Replica:
                 continue
 
             # A run of decodes, until the batch changes or the scheduler sees a request.
-            rows, all_rows, context, near = load[0], load[2], load[5], load[6]
+            rows, all_rows, context, near = batch.decode_sizes()
             steps, context_growth, near_growth = batch.steady() if jumps else (1, 0, 0)
+            if values:
+                load, extra = self._execute(
+                    values, batch, decode_load(rows, all_rows, context, near)
+                )
+                rows, all_rows, surplus = load[0], load[2], sum(extra)
             alike = ledger.decodes[rows, all_rows]
             seconds = surplus + alike.seconds + context_slope * context
             growth = context_slope * context_growth
@@ -201,8 +206,8 @@ class Replica:
                 half = 0.5 * (steps - 1)
 
             if tape:
-                contexts = context_growth, near_growth
-                tape.note_run(Step(now, load, extra), seconds, steps, growth, contexts)
+                first = Step(now, decode_load(rows, all_rows, context, near), extra)
+                tape.note_run(first, seconds, steps, growth, (context_growth, near_growth))
             context += half * context_growth
             alike.steps += steps
             alike.context += context * steps
@@ -239,7 +244,8 @@ class Replica:
                 request.group.enqueue(request)
             # Forming one step can free room for a micro-batch that was passed over.
             while batch := next((b for b in idle if b.decodes or b.ready or b.fetched), None):
-                if load := batch.schedule():
+                if (load := batch.schedule()) or batch.decodes:
+                    load = load or decode_load(*batch.decode_sizes())
                     if self._values:
                         load, extra = self._execute(self._values, batch, load)
                     self.ledger.loads.append(load)

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Protocol
 
 import numpy as np
@@ -141,7 +142,7 @@ class Service:
         if not self._left:
             return
         if self._concurrency:
-            for _, request in zip(range(self._concurrency), self._unsent, strict=False):
+            for request in islice(self._unsent, self._concurrency):
                 self._submit(request, 0.0)
         elif not self._blind:
             self._env.process(self._arrivals())

@@ -8,7 +8,7 @@ from collections import Counter
 from heapq import heapify
 from typing import TYPE_CHECKING
 
-from emulator.cost.pricing import Load, decode_load
+from emulator.cost.pricing import Load
 from emulator.serving.batch import MicroBatch
 from emulator.serving.group import Cohort
 from emulator.serving.request import Request
@@ -28,13 +28,10 @@ class SpeculativeBatch(MicroBatch):
         self._part = 0
         """Of a token that has been earned and not yet made."""
 
-    def schedule(self) -> Load | None:
-        load = super().schedule()
-        if load is None or self.chunks:
-            return load
-        pacer, part = self._pacer, self._part / TOKEN
-        context, near = load[5] + pacer.count * part, load[6] + pacer.near_count * part
-        return decode_load(load[0], load[2], context, near)
+    def decode_sizes(self) -> tuple[int, int, float, float]:
+        rows, all_rows, context, near = super().decode_sizes()
+        pacer, part = self._pacer, 0 if self.chunks else self._part / TOKEN
+        return rows, all_rows, context + pacer.count * part, near + pacer.near_count * part
 
     def steady(self) -> tuple[int, float, float]:
         tokens, growth, near_growth = super().steady()

@@ -124,6 +124,7 @@ def test_no_step_exceeds_a_limit(tmp_path_factory, deployment, limits, seed):
 
     def check(batch):
         load, engine = schedule(batch), batch.replica.engine
+        tokens = (load or batch.decode_sizes())[0]
         for cohort in batch.cohorts:
             cache = cohort.group.cache
             lengths = [request.origin + batch.step for request in cohort.decoding]
@@ -133,8 +134,8 @@ def test_no_step_exceeds_a_limit(tmp_path_factory, deployment, limits, seed):
             if window := batch.replica.window:
                 near = sum(min(length, window) for length in lengths)
                 assert cohort.near_base + cohort.near_count * batch.step == near
-        assert not load or load[0] * len(batch.replica.batches) <= engine.max_num_batched_tokens
-        checked.append(load)
+        assert tokens * len(batch.replica.batches) <= engine.max_num_batched_tokens
+        checked.append(tokens)
         return load
 
     with pytest.MonkeyPatch.context() as patch:
