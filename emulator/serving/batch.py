@@ -1,8 +1,7 @@
 """Continuous batching: who is in the next step of a micro-batch, and what that step measures."""
 
-from functools import partial, reduce
+from functools import partial
 from heapq import heapify, heappop, heappush
-from operator import mul
 from struct import Struct
 from typing import TYPE_CHECKING
 
@@ -167,23 +166,25 @@ class MicroBatch:
     def _schedule_groups(self, race: Race) -> Load | None:
         if self.decodes:
             self._pacer = self.cohorts[race.leader(self.step)]
-        if not self.ready:
-            return None
-        loads = []
-        for cohort in self.ready.copy():
-            if load := self._add_prompts(cohort):
-                loads.append(load)
-        if loads and self.decodes:
-            return reduce(self._beside, loads, decode_load(*self.decode_sizes()))
-        return reduce(self._beside, loads) if loads else None
+        load = None
+        for cohort in self.ready.copy() if self.ready else ():
+            if own := self._add_prompts(cohort):
+                if load is None and self.decodes:
+                    load = decode_load(*self.decode_sizes())
+                load = self._beside(load, own) if load else own
+        return load
 
     def _beside(self, step: Load, own: Load) -> Load:
         """With one more group's prompts. Each count is the largest group's, and the slowest
         attention counts."""
         tokens, outputs, _, rows, prefill = own[:5]
-        sums = max(own[5:10], step[5:10], key=lambda sums: sum(map(mul, self._slopes, sums)))
         counts = (max(tokens, step[0]), max(outputs, step[1]), step[2] + prefill, step[3])
-        return (*counts, max(prefill, step[4]), *sums, step[10] + outputs - rows)
+        slower = own if self._attention_seconds(own) >= self._attention_seconds(step) else step
+        return (*counts, max(prefill, step[4]), *slower[5:10], step[10] + outputs - rows)
+
+    def _attention_seconds(self, load: Load) -> float:
+        a, b, c, d, e = self._slopes
+        return a * load[5] + b * load[6] + c * load[7] + d * load[8] + e * load[9]
 
     def _add_prompts(self, cohort: Cohort) -> Load | None:
         """Spend a group's token budget. Returns the group's load, if that has prompts."""
@@ -372,9 +373,10 @@ class MicroBatch:
 
     def _update_race(self, cohort: Cohort) -> None:
         if self._race:
-            a, b = self._slopes[0], self._slopes[1]
-            level = a * cohort.base + b * cohort.near_base
-            slope = a * cohort.count + b * cohort.near_count
+            a, b, _, _, _ = self._slopes
+            level, slope = a * cohort.base, a * cohort.count
+            if self._window:
+                level, slope = level + b * cohort.near_base, slope + b * cohort.near_count
             self._race.update(cohort.group.index, cohort.count, level, slope, self.step)
 
     def _withdraw(self, request: Request) -> None:

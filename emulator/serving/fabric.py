@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import simpy
 
@@ -22,24 +22,40 @@ class Link:
     flows: dict["Flow", None] = field(default_factory=dict)
 
 
-@dataclass(eq=False, slots=True)
 class Flow:
-    start: float
-    latency: float
-    demands: dict[Link, float]
-    """The seconds for which it would occupy each link alone."""
-    carried: dict[LinkKind, float]
-    """Its bytes."""
-    done: Callable[[float], None] | None
-    """Gets the time of arrival."""
-    alone: float = 0.0
-    """The seconds that it would take with the links to itself."""
-    duration: float = 0.0
-    """For all of it, at its present pace."""
-    since: float = 0.0
-    left: float = 1.0
-    """The share of it that was still to go at `since`."""
-    alarm: simpy.Event | None = None
+    """A transfer. `demands` are the seconds for which it would occupy each link alone, `carried`
+    its bytes, and `done` gets the time of its arrival."""
+
+    __slots__ = (
+        "alarm",
+        "alone",
+        "carried",
+        "demands",
+        "done",
+        "duration",
+        "latency",
+        "left",
+        "since",
+        "start",
+    )
+
+    def __init__(
+        self,
+        start: float,
+        latency: float,
+        demands: dict[Link, float],
+        carried: dict[LinkKind, float],
+        done: Callable[[float], None] | None,
+    ) -> None:
+        self.start = self.since = start
+        self.latency, self.demands, self.carried, self.done = latency, demands, carried, done
+        self.alone = latency + max(demands.values())
+        """The seconds that it would take with the links to itself."""
+        self.duration = 0.0
+        """For all of it, at its present pace."""
+        self.left = 1.0
+        """The share of it that was still to go at `since`."""
+        self.alarm: simpy.Event | None = None
 
 
 class Fabric:
@@ -48,37 +64,46 @@ class Fabric:
 
     def add(self, flow: Flow) -> None:
         """It goes at the pace of its slowest link. The clock may be an instant past its start."""
-        neighbours: dict[Flow, None] = {}
+        crowded = False
         for link in flow.demands:
+            if link.flows:
+                crowded = True
             link.flows[flow] = None
-            neighbours |= link.flows
-        self._repace(neighbours, flow.start)
+        if crowded:
+            self._repace(flow.demands, flow.start)
+        else:
+            self._set_pace(flow, flow.alone, flow.start)
 
     def _end(self, alarm: simpy.Event) -> None:
-        flow: Flow = alarm.value  # type: ignore[assignment]
+        flow = cast(Flow, alarm.value)
         if alarm is flow.alarm:
-            now, flow.alarm = self._env.now, None
-            neighbours: dict[Flow, None] = {}
+            now, flow.alarm, crowded = self._env.now, None, False
             for link in flow.demands:
                 del link.flows[flow]
                 if link.flows:
-                    neighbours |= link.flows
-            if neighbours:
-                self._repace(neighbours, now)
+                    crowded = True
+            if crowded:
+                self._repace(flow.demands, now)
             self._arrived(flow, now)
 
-    def _repace(self, flows: Iterable[Flow], now: float) -> None:
-        for flow in flows:
+    def _repace(self, links: Iterable[Link], now: float) -> None:
+        neighbours: dict[Flow, None] = {}
+        for link in links:
+            neighbours |= link.flows
+        for flow in neighbours:
             slowest = 0.0
             for link, alone in flow.demands.items():
                 if (shared := alone * len(link.flows)) > slowest:
                     slowest = shared
             if (duration := flow.latency + slowest) != flow.duration:
-                if flow.duration:
-                    flow.left = max(flow.left - (now - flow.since) / flow.duration, 0.0)
-                flow.since, flow.duration = now, duration
-                flow.alarm = at(self._env, now + flow.left * duration, flow)
-                flow.alarm.callbacks.append(self._end)
+                self._set_pace(flow, duration, now)
+
+    def _set_pace(self, flow: Flow, duration: float, now: float) -> None:
+        if flow.duration:
+            flow.left = max(flow.left - (now - flow.since) / flow.duration, 0.0)
+        flow.since, flow.duration = now, duration
+        flow.alarm = at(self._env, now + flow.left * duration, flow)
+        flow.alarm.callbacks.append(self._end)
 
 
 @dataclass(slots=True)
@@ -106,7 +131,6 @@ class Transfers:
     def start(self, flow: Flow) -> None:
         """A transfer counts from its start, with the time that it would take alone, and with any
         more when it arrives."""
-        flow.alone = flow.latency + max(flow.demands.values())
         for kind, size in flow.carried.items():
             use = self.use[kind]
             use.bytes += size

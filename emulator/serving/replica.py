@@ -193,10 +193,13 @@ class Replica:
                 seconds += near_slope * near
                 growth += near_slope * near_growth
             if overlooked:
-                steps = min(steps, overlooked[0][0] - count)
+                unseen = overlooked[0][0] - count
             elif inbox and steps > lag:
-                seen = _steps_begun(inbox[0][0] - now, seconds, growth) + lag
-                steps = seen if seen < steps else steps
+                unseen = _steps_begun(inbox[0][0] - now, seconds, growth) + lag
+            else:
+                unseen = steps
+            if unseen < steps:
+                steps = unseen
             half = 0.5 * (steps - 1)
             end = now + (seconds + growth * half) * steps
             if coupled and env.peek() <= end + INSTANT:
