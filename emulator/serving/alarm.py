@@ -4,6 +4,9 @@ from math import inf
 
 import simpy
 
+INSTANT = 1e-9
+"""Seconds within which two events count as simultaneous, so that rounding never orders them."""
+
 
 def at(env: simpy.Environment, time: float, value: object = None) -> simpy.Timeout:
     """A timeout for that time, or for now if the clock is past it."""

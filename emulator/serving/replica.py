@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from math import ceil, inf, sqrt
+from math import inf
 from typing import Any, Protocol
 
 import simpy
@@ -12,21 +12,19 @@ from emulator.cost.ledger import Ledger
 from emulator.cost.playback import Step
 from emulator.cost.pricing import Load, PricedProgram, decode_load
 from emulator.cost.terms import Routes
-from emulator.serving.alarm import Alarm, at
+from emulator.serving.alarm import INSTANT, Alarm, at
 from emulator.serving.batch import MicroBatch
 from emulator.serving.cache import CacheShape
 from emulator.serving.engines import Engine
 from emulator.serving.fabric import Transfers
 from emulator.serving.group import Cohort, Group
+from emulator.serving.inbox import Inbox, steps_begun
 from emulator.serving.recorder import Tape
 from emulator.serving.request import Request
 from emulator.serving.sample import LoadSample
 from emulator.serving.speculative import SpeculativeBatch
 from emulator.serving.swapping import Swapper
 from parallelism.placement import Placement
-
-INSTANT = 1e-9
-"""Seconds within which two events count as simultaneous, so that rounding never orders them."""
 
 Process = Generator[simpy.Event, Any, None]
 
@@ -90,9 +88,7 @@ class Replica:
         self._values = hooks.values
         self._jumps = not (hooks.values or hooks.stepwise)
         self._coupled = coupled
-        self._inbox: deque[tuple[float, Request]] = deque()
-        self._lag = round(priced.cost.tuning.overheads.queue_steps)
-        """Decode steps for which the scheduler overlooks a request. After a prompt it sees all."""
+        self._inbox = Inbox(round(priced.cost.tuning.overheads.queue_steps))
         self._alarm = Alarm(env)
         self._jump: tuple[float, float, float] | None = None
         """While it sleeps through steps: their start, the first's time, and the growth."""
@@ -103,9 +99,9 @@ class Replica:
         """The request reaches that group's queue at that time. Times must not go back."""
         request.group = group
         group.in_flight += 1
-        if self._coupled and not self._inbox:
-            self.wake(time, self._lag)
-        self._inbox.append((time, request))
+        if self._coupled and not self._inbox.posted:
+            self.wake(time, self._inbox.lag)
+        self._inbox.posted.append((time, request))
 
     def wake(self, time: float, lag: int = 0) -> None:
         """Have it form a step at that time or, if it is running steps, `lag` after that time's."""
@@ -113,7 +109,7 @@ class Replica:
             return
         if self._jump:
             start, first, growth = self._jump
-            steps = _steps_begun(time - start, first, growth) + lag or 1
+            steps = steps_begun(time - start, first, growth) + lag or 1
             if steps >= self._steps:
                 return
             self._steps = steps
@@ -134,36 +130,18 @@ class Replica:
         (batch,), inbox, env, coupled = self.batches, self._inbox, self.env, self._coupled
         price, ledger, alarm, tape = self.priced.whole, self.ledger, self._alarm, self.tape
         context_slope, near_slope = price.slopes[:2]
-        count, lag, delay, jumps = 0, self._lag, self._lag, self._jumps
-        overlooked: deque[tuple[int, Request]] = deque()  # with the count at which each is seen
-        now, until_sample, values, surplus = 0.0, 1, self._values, 0.0
+        now, lag, until_sample, surplus = 0.0, inbox.lag, 1, 0.0
         extra: list[float] = []
         while True:
             self.now, soon = now, now + INSTANT
             if coupled and env.peek() <= soon:
                 yield at(env, soon)
-            while inbox and inbox[0][0] <= soon:
-                overlooked.append((count + delay, inbox.popleft()[1]))
-            while overlooked and overlooked[0][0] <= count:
-                request = overlooked.popleft()[1]
-                request.group.enqueue(request)
+            inbox.deliver(soon, lag)
             load = batch.schedule() if batch.decodes or batch.ready or batch.fetched else None
-            if load is None and not batch.decodes:
-                delay = lag
-                if overlooked:
-                    count = overlooked[-1][0]
-                else:
-                    until = inbox[0][0] if inbox else inf
-                    if until == inf or (coupled and env.peek() <= until):
-                        yield alarm.set(until)
-                        until = alarm.time
-                    if until > now:
-                        now = until
-                continue
 
-            if load:
-                if values:
-                    load, extra = self._execute(values, batch, load)
+            if load:  # One step, with prompts.
+                if self._values:
+                    load, extra = self._execute(self._values, batch, load)
                     surplus = sum(extra)
                 seconds = surplus + price.seconds(load)
                 end = now + seconds
@@ -174,61 +152,61 @@ class Replica:
                 ledger.loads.append(load)
                 if not (until_sample := until_sample - 1):
                     until_sample = self._take_stock(load, 1)
+                if inbox.overlooked:
+                    inbox.reveal()
                 batch.complete(end, end, 0.0, 0.0, 1)
-                now, count, delay = end, count + lag + 1, 0
-                continue
+                now, lag = end, 0
 
-            # A run of decodes, until the batch changes or the scheduler sees a request.
-            rows, all_rows, context, near = batch.decode_sizes()
-            steps, context_growth, near_growth = batch.steady() if jumps else (1, 0, 0)
-            if values:
-                load, extra = self._execute(
-                    values, batch, decode_load(rows, all_rows, context, near)
-                )
-                rows, all_rows, surplus = load[0], load[2], sum(extra)
-            alike = ledger.decodes[rows, all_rows]
-            seconds = surplus + alike.seconds + context_slope * context
-            growth = context_slope * context_growth
-            if near:
-                seconds += near_slope * near
-                growth += near_slope * near_growth
-            if overlooked:
-                unseen = overlooked[0][0] - count
-            elif inbox and steps > lag:
-                unseen = _steps_begun(inbox[0][0] - now, seconds, growth) + lag
-            else:
-                unseen = steps
-            if unseen < steps:
-                steps = unseen
-            half = 0.5 * (steps - 1)
-            end = now + (seconds + growth * half) * steps
-            if coupled and env.peek() <= end + INSTANT:
-                self._jump, self._steps = (now, seconds, growth), steps
-                yield alarm.set(end)
-                self._jump, steps, end = None, self._steps, alarm.time
+            elif batch.decodes:  # Steps until the batch changes, or a request is seen.
+                rows, all_rows, context, near = batch.decode_sizes()
+                steps, context_growth, near_growth = batch.steady() if self._jumps else (1, 0, 0)
+                if self._values:
+                    load = decode_load(rows, all_rows, context, near)
+                    load, extra = self._execute(self._values, batch, load)
+                    rows, all_rows, surplus = load[0], load[2], sum(extra)
+                alike = ledger.decodes[rows, all_rows]
+                seconds = surplus + alike.seconds + context_slope * context
+                growth = context_slope * context_growth
+                if near:
+                    seconds += near_slope * near
+                    growth += near_slope * near_growth
+                steps = inbox.limit(steps, now, seconds, growth)
                 half = 0.5 * (steps - 1)
+                end = now + (seconds + growth * half) * steps
+                if coupled and env.peek() <= end + INSTANT:
+                    self._jump, self._steps = (now, seconds, growth), steps
+                    yield alarm.set(end)
+                    self._jump, steps, end = None, self._steps, alarm.time
+                    half = 0.5 * (steps - 1)
+                if tape:
+                    first = Step(now, decode_load(rows, all_rows, context, near), extra)
+                    tape.note_run(first, seconds, steps, growth, (context_growth, near_growth))
+                context += half * context_growth
+                alike.steps += steps
+                alike.context += context * steps
+                if near:
+                    near += half * near_growth
+                    alike.near += near * steps
+                if not (until_sample := until_sample - 1):
+                    mean = decode_load(rows, all_rows, context, near)
+                    until_sample = self._take_stock(mean, steps)
+                inbox.pass_run(steps, now, seconds, growth, end)
+                batch.complete(end, now + seconds, seconds + growth, growth, steps)
+                now, lag = end, inbox.lag
 
-            if tape:
-                first = Step(now, decode_load(rows, all_rows, context, near), extra)
-                tape.note_run(first, seconds, steps, growth, (context_growth, near_growth))
-            context += half * context_growth
-            alike.steps += steps
-            alike.context += context * steps
-            if near:
-                near += half * near_growth
-                alike.near += near * steps
-            if not (until_sample := until_sample - 1):
-                until_sample = self._take_stock(decode_load(rows, all_rows, context, near), steps)
-            while inbox and inbox[0][0] <= end + INSTANT:
-                time, request = inbox.popleft()
-                begun = _steps_begun(time - now, seconds, growth)
-                overlooked.append((count + begun + lag, request))
-            batch.complete(end, now + seconds, seconds + growth, growth, steps)
-            now, count, delay = end, count + steps, lag
+            elif inbox.overlooked:
+                inbox.reveal()
+                lag = inbox.lag
+            else:
+                until = inbox.posted[0][0] if inbox.posted else inf
+                if until == inf or (coupled and env.peek() <= until):
+                    yield alarm.set(until)
+                    until = alarm.time
+                now, lag = until if until > now else now, inbox.lag
 
     def _serve_pipelined(self) -> Process:
         """With several micro-batches. Each stage takes their steps in the order of issue."""
-        inbox, env, coupled = self._inbox, self.env, self._coupled
+        inbox, env, coupled = self._inbox.posted, self.env, self._coupled
         prices = self.priced.stages
         free_at = [0.0] * len(prices)
         extra = [0.0] * len(prices)
@@ -258,7 +236,7 @@ class Replica:
                         end = free_at[stage] = max(end, free_at[stage]) + seconds
                         worked += seconds
                     self.overlap += worked - (end - busy_from)
-                    unseen = 0.0 if batch.chunks else self._lag * worked
+                    unseen = 0.0 if batch.chunks else self._inbox.lag * worked
                     if tape:
                         tape.note_pipelined(Step(now, load, extra), free_at)
                     if not (until_sample := until_sample - 1):
@@ -291,12 +269,3 @@ class Replica:
         load, routes = values.execute(batch, load)
         stages = len(self.priced.terms)
         return load, self.ledger.note_routes(load, routes) if routes else [0.0] * stages
-
-
-def _steps_begun(elapsed: float, first: float, growth: float) -> int:
-    """How many steps of an arithmetic series began before some time."""
-    elapsed -= INSTANT
-    if elapsed <= first or not first:
-        return 1 if elapsed > 0.0 else 0
-    linear = first - 0.5 * growth
-    return ceil(2.0 * elapsed / (linear + sqrt(linear * linear + 2.0 * growth * elapsed)))
