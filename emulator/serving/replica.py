@@ -96,12 +96,12 @@ class Replica:
         env.process(self._serve() if micro_batches == 1 else self._serve_pipelined())
 
     def post(self, request: Request, group: Group, time: float) -> None:
-        """The request reaches that group's queue at that time. Times must not go back."""
+        """The request reaches that group's queue at that time."""
         request.group = group
         group.in_flight += 1
-        if self._coupled and not self._inbox.posted:
+        if self._coupled and time < self._inbox.due:
             self.wake(time, self._inbox.lag)
-        self._inbox.posted.append((time, request))
+        self._inbox.post(time, request)
 
     def wake(self, time: float, lag: int = 0) -> None:
         """Have it form a step at that time or, if it is running steps, `lag` after that time's."""
@@ -136,7 +136,8 @@ class Replica:
             self.now, soon = now, now + INSTANT
             if coupled and env.peek() <= soon:
                 yield at(env, soon)
-            inbox.deliver(soon, lag)
+            if inbox.overlooked or inbox.due <= soon:
+                inbox.deliver(soon, lag)
             load = batch.schedule() if batch.decodes or batch.ready or batch.fetched else None
 
             if load:  # One step, with prompts.
@@ -198,7 +199,7 @@ class Replica:
                 inbox.reveal()
                 lag = inbox.lag
             else:
-                until = inbox.posted[0][0] if inbox.posted else inf
+                until = inbox.due
                 if until == inf or (coupled and env.peek() <= until):
                     yield alarm.set(until)
                     until = alarm.time
@@ -206,7 +207,7 @@ class Replica:
 
     def _serve_pipelined(self) -> Process:
         """With several micro-batches. Each stage takes their steps in the order of issue."""
-        inbox, env, coupled = self._inbox.posted, self.env, self._coupled
+        inbox, env, coupled = self._inbox, self.env, self._coupled
         prices = self.priced.stages
         free_at = [0.0] * len(prices)
         extra = [0.0] * len(prices)
@@ -220,8 +221,8 @@ class Replica:
                 yield at(env, now + INSTANT)
             if not flying and not any(batch.decodes for batch in idle):
                 unseen = 0.0
-            while inbox and inbox[0][0] + unseen <= now + INSTANT:
-                _, request = inbox.popleft()
+            while inbox.due + unseen <= now + INSTANT:
+                request = inbox.take()
                 request.group.enqueue(request)
             # Forming one step can free room for a micro-batch that was passed over.
             while batch := next((b for b in idle if b.decodes or b.ready or b.fetched), None):
@@ -236,7 +237,7 @@ class Replica:
                         end = free_at[stage] = max(end, free_at[stage]) + seconds
                         worked += seconds
                     self.overlap += worked - (end - busy_from)
-                    unseen = 0.0 if batch.chunks else self._inbox.lag * worked
+                    unseen = 0.0 if batch.chunks else inbox.lag * worked
                     if tape:
                         tape.note_pipelined(Step(now, load, extra), free_at)
                     if not (until_sample := until_sample - 1):
@@ -245,8 +246,8 @@ class Replica:
                     flying.append((end, batch))
 
             until = landing = flying[0][0] if flying else inf
-            if idle and inbox:
-                until = min(until, inbox[0][0] + unseen)
+            if idle:
+                until = min(until, inbox.due + unseen)
             if until == inf or (coupled and env.peek() <= until + INSTANT):
                 yield self._alarm.set(until) if idle else at(env, until)
                 until = self._alarm.time if idle else until
