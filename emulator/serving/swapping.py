@@ -1,7 +1,7 @@
 """Moving KV blocks between an attention group's HBM and its lower tiers, in the background."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from emulator.serving.fabric import Flow, Link, Transfers
@@ -17,23 +17,22 @@ if TYPE_CHECKING:
 class Swapper:
     def __init__(self, group: "Group", transfers: Transfers) -> None:
         self._group, self._transfers = group, transfers
-        replica, cost = group.replica, transfers.cost
-        stages = replica.priced.program.stages
-        # An engine gathers a layer's blocks into one copy.
-        self._latency = cost.latency("host") * max(stage.depth for stage in stages)
+        cost = transfers.cost
         self._ports = {to_gpu: Link(group) for to_gpu in (False, True)}
+        layers, sizes = Counter[int](), defaultdict[int, float](float)
+        for gpu, depth, token_bytes in _caches(group):
+            layers[gpu] += depth
+            sizes[gpu] += token_bytes * group.cache.block_size
+        # An engine gathers a layer's blocks into one copy.
+        self._latency = cost.latency("host") * max(layers.values())
 
         # Bytes for each block, through the busiest GPU's port, each host's memory and each disk.
-        self._port = self._total = 0.0
+        self._port, self._total = max(sizes.values()), sum(sizes.values())
         self._memories: defaultdict[Link, float] = defaultdict(float)
         self._disks: defaultdict[Link, float] = defaultdict(float)
-        for stage, sizes in enumerate(cache_bytes(stages)):
-            size = sizes.per_token * group.cache.block_size
-            self._port = max(self._port, size)
-            for gpu in replica.placement.group(stage, group.index):
-                self._total += size
-                self._memories[transfers.shared["memory", cost.cluster.host(gpu)]] += size
-                self._disks[transfers.shared["disk", cost.cluster.tray(gpu)]] += size
+        for gpu, size in sizes.items():
+            self._memories[transfers.shared["memory", cost.cluster.host(gpu)]] += size
+            self._disks[transfers.shared["disk", cost.cluster.tray(gpu)]] += size
 
     def admitted(self, request: Request, loaded: Callable[[float], None]) -> bool:
         """Returns whether the request has to wait until it is `loaded`."""
@@ -89,3 +88,16 @@ class Swapper:
                 demands[disk] = on_disk * size / cost.disk
             carried["disk"] = on_disk * self._total
         return demands, carried
+
+
+def _caches(group: "Group") -> Iterator[tuple[int, int, float]]:
+    """The GPU, layers and bytes for each token of every part of the model's and its drafter's."""
+    priced, placement = group.replica.priced, group.replica.placement
+    programs = [(priced.program, 0)]
+    if priced.speculation and priced.speculation.program:
+        programs.append((priced.speculation.program, priced.speculation.stage))
+    for program, first_stage in programs:
+        stages = zip(program.stages, cache_bytes(program.stages), strict=True)
+        for stage, (graph, sizes) in enumerate(stages, first_stage):
+            for gpu in placement.group(stage, group.index)[: program.plan.tp]:
+                yield gpu, graph.depth, sizes.per_token

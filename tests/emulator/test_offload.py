@@ -99,12 +99,12 @@ def test_an_incoherent_link_stages_copies(tmp_path):
     assert staged.memory.activations_bytes > in_place.memory.activations_bytes
 
 
-def revisit(tmp_path, **options):
+def revisit(tmp_path, model=SMALL, **options):
     """A prompt of 4,096 tokens, one that pushes it out of HBM, and the first again."""
     rows = [(0, 4096, 1, list(range(start, start + 8))) for start in (0, 8, 0)]
     trace = write_trace(tmp_path / "trace", rows)
     return emulator.simulate(
-        SMALL, trace=trace, concurrency=1, **{"kv_cache_tokens": 4096} | options
+        model, trace=trace, concurrency=1, **{"kv_cache_tokens": 4096} | options
     )
 
 
@@ -155,3 +155,28 @@ def test_offload_helps_the_mooncake_conversations(shared_data):
     )
     assert offloaded.prefix_hit_rate > 2 * plain.prefix_hit_rate
     assert offloaded.mean_ttft_ms < plain.mean_ttft_ms
+
+
+@pytest.mark.parametrize(
+    ("model", "plan", "draft", "all_gpus", "fullest_gpu"),
+    [
+        (SMALL, {"tp": 1}, SMALL, 2, 2),
+        (SMALL, {"tp": 2}, SMALL, 2, 3),  # Another model lies whole on the first GPU.
+        (SMALL, {"pp": 2}, SMALL, 2, 3),
+        (DEEPSEEK, {"tp": 8}, "mtp", 62 / 61, 62 / 61),
+    ],
+)
+def test_a_drafters_cache_is_offloaded_too(tmp_path, model, plan, draft, all_gpus, fullest_gpu):
+    """The last two are the factors by which it grows the cache."""
+    chip = chip_file(tmp_path, "gb200-nvl72", "host.memory_gb_per_s = 5000")
+    options = {"chip": chip, "kv_offload_gb": 10} | plan
+    plain = revisit(tmp_path, model, **options)
+    drafted = revisit(tmp_path, model, draft=draft, kv_cache_tokens=4096 + 16, **options)
+    assert drafted.kv_tiers[0].restored_tokens == plain.kv_tiers[0].restored_tokens == 4096
+    assert drafted.kv_tiers[0].capacity_tokens == pytest.approx(
+        plain.kv_tiers[0].capacity_tokens / fullest_gpu, rel=1e-3
+    )
+    before, after = (result.stats.nvlink_c2c_stats for result in (plain, drafted))
+    moved = after.total_bytes_transferred / before.total_bytes_transferred
+    assert moved == pytest.approx(all_gpus, rel=5e-3)
+    assert after.simulated_time_ms / before.simulated_time_ms == pytest.approx(fullest_gpu, 0.05)
