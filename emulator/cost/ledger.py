@@ -15,6 +15,7 @@ from runtime.graph.work import Measure
 from topologies.cluster import LinkKind
 
 _LOAD = "qqqqqddqqqq"
+"""A load's types, as `struct` and NumPy both spell them."""
 _MOST_NOTES = 4096
 
 

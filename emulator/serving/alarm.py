@@ -1,4 +1,4 @@
-"""A timeout that others can bring forward, at a third of the cost of a SimPy interrupt."""
+"""Waiting for a time on the shared clock."""
 
 from math import inf
 
@@ -15,6 +15,8 @@ def at(env: simpy.Environment, time: float, value: object = None) -> simpy.Timeo
 
 
 class Alarm:
+    """A timeout that others can bring forward, at a third of the cost of a SimPy interrupt."""
+
     def __init__(self, env: simpy.Environment) -> None:
         self._env = env
         self._event: simpy.Event | None = None

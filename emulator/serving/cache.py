@@ -124,6 +124,7 @@ class KvCache:
             self._leave(request)
 
     def _leave(self, request: Request) -> None:
+        """Stop using each edge on the path. Those that nobody else uses join the queue."""
         for edge in reversed(request.path):
             self._users[edge] -= 1
             if not self._users[edge]:

@@ -261,7 +261,7 @@ class Replica:
                 idle.append(batch)
 
     def _take_stock(self, load: Load, steps: int) -> int:
-        """Returns after how many more notes to do so again."""
+        """Returns after how many more steps or runs to do so again."""
         self.ledger.tidy()
         return self.sample.take(load, steps)
 

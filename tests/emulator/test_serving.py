@@ -13,6 +13,7 @@ from emulator.results.gaps import Gaps
 from emulator.results.metrics import measure, token_gaps
 from emulator.serving.batch import MicroBatch
 from emulator.serving.fabric import Fabric, Flow, Link
+from emulator.serving.race import Race
 from emulator.serving.service import Service
 from emulator.setup import set_up
 from emulator.workloads.workload import build_workload
@@ -155,6 +156,27 @@ def test_percentiles_of_runs_equal_those_of_the_listed_gaps(rows, percent):
     ]
     assert Gaps(runs).percentile(percent) == pytest.approx(np.percentile(listed, percent))
     assert Gaps(runs).mean() == pytest.approx(np.mean(listed))
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(*(st.integers(0, n) for n in (3, 4, 40, 6))), max_size=30))
+def test_the_race_agrees_with_comparing_every_group(changes):
+    race, lines, step = Race(4), [(0, 0)] * 4, 0
+
+    def times(step):
+        return [base + count * step for base, count in lines]
+
+    for group, count, context, wait in changes:
+        lines[group] = (context - count * step, count)
+        race.update(group, count, *map(float, lines[group]), step)
+        step += wait
+        if wait % 2:  # Otherwise more changes come first.
+            leader = race.leader(step)
+            assert leader == np.argmax(times(step))
+            assert race.most == max(count for _, count in lines)
+            last = race.leads_until(step, step + 20)
+            assert times(last)[leader] == max(times(last))
+            assert last == step + 20 or np.argmax(times(last + 1)) != leader
 
 
 def test_transfers_that_end_within_an_instant_join_the_same_step_either_way(tiny):

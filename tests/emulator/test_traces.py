@@ -4,6 +4,7 @@ import pytest
 import emulator
 from emulator.workloads.traces import read_trace
 from topologies.errors import SuperchipError
+from topologies.tables import read_table
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 VIDUR = "arrived_at,num_prefill_tokens,num_decode_tokens\n"
@@ -63,6 +64,17 @@ def test_one_trace_in_many_spellings(tmp_path, text):
 def test_a_bad_row_is_reported_with_its_line(tmp_path, text, message):
     (tmp_path / "trace").write_text(text)
     with pytest.raises(SuperchipError, match=message):
+        read_trace(tmp_path / "trace")
+
+
+def test_a_long_file_keeps_its_line_numbers_and_its_late_columns(tmp_path):
+    text = MOONCAKE * 1000 + " \n" + MOONCAKE * 1000
+    (tmp_path / "trace").write_text(text + MOONCAKE.replace("{", '{"late": 1, '))
+    table = read_table(tmp_path / "trace", ["late"], "")
+    assert list(table.lines) == [*range(1, 1001), *range(1002, 2003)]
+    assert table.cells("late") == [None] * 2000 + [1]
+    (tmp_path / "trace").write_text(text + "{\n" + MOONCAKE)
+    with pytest.raises(SuperchipError, match="line 2002: each line"):
         read_trace(tmp_path / "trace")
 
 
