@@ -151,7 +151,7 @@ class _Planner:
             if cache.blocks > sized.cache.blocks:
                 room = sized.cache.blocks * cache.block_size
                 log.warning("--kv-cache-tokens exceeds the %s that HBM has room for.", f"{room:,}")
-        block_bytes = cache.bytes.per_token * cache.block_size
+        block_bytes = sized.token_bytes * cache.block_size
         sizes = {"host": options.kv_offload_gb, "disk": options.disk_offload_gb}
         tiers = tuple((name, int(gb * GB // block_bytes)) for name, gb in sizes.items() if gb)
         pool = Pool(program, replace(cache, tiers=tiers), micro_batches, sized.speculation)

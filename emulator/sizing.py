@@ -26,6 +26,8 @@ class Sized:
     fullest: Footprint
     """Of the stage that has room for the fewest tokens."""
     cache: CacheShape
+    token_bytes: float
+    """Of cache, on the GPU that keeps most for a token. That need not be the fullest."""
     speculation: Speculation | None = None
 
     def holds(self, length: int) -> bool:
@@ -58,12 +60,12 @@ class Sizer:
         def capacity(stage: Footprint) -> float:
             return (self.usable_bytes - stage.occupied) / max(stage.cache.per_token, 1e-3)
 
-        fullest = min(stages, key=capacity)
+        fullest, widest = min(stages, key=capacity), max(stages, key=_per_token)
         # Blocks are counted in the unit of a stage that has some.
-        unit = (fullest if fullest.cache.per_token else max(stages, key=_per_token)).cache
+        unit = (fullest if fullest.cache.per_token else widest).cache
         blocks = int(capacity(fullest) // engine.block_size)
         cache = CacheShape(blocks, engine.block_size, unit, self.prefix_caching)
-        return Sized(program, fullest, cache, speculation)
+        return Sized(program, fullest, cache, widest.cache.per_token, speculation)
 
     def smallest(self, length: int) -> Sized | None:
         """The replica of fewest GPUs that has room for a request of that length."""

@@ -180,3 +180,10 @@ def test_a_drafters_cache_is_offloaded_too(tmp_path, model, plan, draft, all_gpu
     moved = after.total_bytes_transferred / before.total_bytes_transferred
     assert moved == pytest.approx(all_gpus, rel=5e-3)
     assert after.simulated_time_ms / before.simulated_time_ms == pytest.approx(fullest_gpu, 0.05)
+
+
+def test_a_tier_is_as_full_as_the_stage_with_most_layers(tmp_path):
+    """That has 16 of the 61 here, and is not the stage with least room in HBM."""
+    result = revisit(tmp_path, DEEPSEEK, chip="gb200-nvl72", tp=2, ep=2, pp=4, kv_offload_gb=10)
+    token_bytes = 16 * (512 + 64) * 2
+    assert result.kv_tiers[0].capacity_tokens == pytest.approx(10e9 / token_bytes, abs=16)
