@@ -56,7 +56,7 @@ def test_the_gpu_family_with_large_tiles_wide_rows_and_split_keys(device):
     ("fields", "binding_bytes"),
     [
         *((fields, 2**27) for fields in SHAPES.values()),
-        ({"head_dim": 40, "num_key_value_heads": 1}, 2**15),
+        ({"head_dim": 40, "num_key_value_heads": 1}, 2**16),
     ],
     ids=[*SHAPES, "split keys in several windows, with a replicated head"],
 )
