@@ -68,7 +68,8 @@ def experts(r: Recorder, op: Experts) -> None:
     spans = r.weights.spans(r.node, op.experts)
 
     typical = power_of_two(ceil_div(choices, op.experts.count))
-    woken = min(choices, op.experts.count) * sharers
+    # A GPU is filled by all the experts that wake. A CPU's tile suits the size of one.
+    woken = 1 if r.cpu else min(choices, op.experts.count) * sharers
     down_tile = choose_tile(r, typical, op.ffn.width, woken * x.layout.width, large=False)
     # Both products work through the same jobs, so their tiles must have as many rows.
     typical = typical if down_tile.template == "matmul_shared" else down_tile.rows

@@ -18,7 +18,7 @@ PROCESSORS = 132
 """An H100's, for which the tiles are tuned. WebGPU does not tell a GPU's own number."""
 SMALL_WEIGHTS = 2**17
 """A CPU takes longer to compile a large tile, or a second shader for one row, than they would ever
-save on a product with so few weights."""
+save on a product with so few weights, unless it has very many rows."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def choose_tile(
     r: Dispatcher, rows: int, inputs: int, weight_rows: int, large: bool = True
 ) -> Tile:
     """For a product that is repeated over `weight_rows` in all, counting every rank's."""
-    if r.cpu and inputs * weight_rows <= SMALL_WEIGHTS:
+    if r.cpu and rows <= 256 and inputs * weight_rows <= SMALL_WEIGHTS:
         return Tile("matmul_direct", 4, weight_rows=2 * 8, threads=8)
     if r.cpu:
         return Tile("matmul_direct", 4 if rows > 1 else 1, weight_rows=16 * 8, threads=8)
