@@ -83,8 +83,7 @@ def test_a_run_that_fits_does_no_store_work_for_a_token(tiny, provider, monkeypa
     assert counts[0] == counts[1] > 0
 
 
-@pytest.mark.usefixtures("device")
-def test_a_full_device_spills_with_no_budget(tiny, monkeypatch, caplog):
+def test_a_full_device_spills_with_no_budget(device, tiny, monkeypatch, caplog):
     model, held = tiny(**DEEP), {}
     plain, create, destroy = run(model, provider="numpy"), WgpuMemory.create, WgpuMemory.destroy
 
@@ -99,7 +98,8 @@ def test_a_full_device_spills_with_no_budget(tiny, monkeypatch, caplog):
     store = checked_store(run(model, provider="wgpu"), plain)
     assert store.vram_used_bytes < store.total_allocated_bytes
     assert not held
-    assert "read again for every token" in caplog.text
+    # Beside a device with memory of its own, RAM takes the rest.
+    assert ("read again for every token" in caplog.text) == device.shares_ram
 
 
 def test_ctrl_c_removes_the_spill_folder(tiny, tmp_path, monkeypatch):
