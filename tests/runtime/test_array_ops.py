@@ -64,6 +64,15 @@ def test_an_op_matches_onnx(family, op_type, shapes, attributes):
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize(("pad", "means"), [(0, [2, 4, 5.5]), (1, [1, 3, 5, 3])])
+def test_an_average_counts_the_pads_but_not_the_overhang(provider, pad, means):
+    """As PyTorch and ONNX Runtime do."""
+    x = np.arange(1, 7, dtype=np.float32).reshape(1, 1, 6)
+    window = {"kernel_shape": [3], "strides": [2], "pads": [pad, pad]}
+    y = run(open_provider(provider), "AveragePool", [x], ceil_mode=1, count_include_pad=1, **window)
+    np.testing.assert_allclose(y[0, 0], means, rtol=1e-6)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_narrow_floats_are_rounded_after_every_op(provider, dtype):
     every = np.arange(2**16, dtype=np.uint16).view(dtype)

@@ -10,6 +10,10 @@ from onnx.backend.test.case.node import collect_testcases
 import emulator
 from runtime.graph.arrays.graph import OPS
 
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+"""For the last window of each axis, onnx 1.24 expects other values than 1.23, ONNX Runtime and
+PyTorch give. test_array_ops.py checks such windows."""
+
 
 @pytest.fixture(scope="module")
 def cases():
@@ -30,6 +34,8 @@ def test_every_case_passes(cases, provider):
         for inputs, expected in case.data_sets:
             result = emulator.run_onnx(case.model, list(inputs), provider=provider)
             for actual, wanted in zip(result.outputs.values(), expected, strict=True):
+                if case.name == DISPUTED:
+                    actual, wanted = (y[..., :-1, :-1, :-1] for y in (actual, wanted))
                 np.testing.assert_allclose(
                     actual, wanted, case.rtol, case.atol, err_msg=case.name, strict=True
                 )

@@ -30,6 +30,10 @@ class Slide(NamedTuple):
     def reach(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
+    def over_pads(self) -> "Slide":
+        """The same windows, with the pads taken as part of the input."""
+        return self._replace(size=self.before + self.size + self.after, before=0, after=0)
+
 
 @dataclass(frozen=True)
 class Windowed(ArrayOp):
@@ -103,7 +107,7 @@ class MaxPool(Pool):
 @dataclass(frozen=True)
 class AveragePool(Pool):
     count_include_pad: bool = False
-    """Divide by the whole window, even where `ceil_mode` lets it overhang the pads."""
+    """The pads count, but not what `ceil_mode` lets a window overhang them by."""
 
 
 @dataclass(frozen=True)

@@ -129,10 +129,12 @@ def _max_pool(op: windows.MaxPool, x: Values) -> list[Values]:
 
 
 def _average_pool(op: windows.AveragePool, x: Values) -> Values:
-    def sums(values: Values, fill: float) -> Values:
-        return _fold(np.add, _patches(values, op.slides, fill), len(op.slides))
+    def sums(values: Values, slides: Sequence[Slide]) -> Values:
+        return _fold(np.add, _patches(values, slides, 0), len(slides))
 
-    return np.asarray(sums(x, 0) / sums(np.ones_like(x[:1, :1]), op.count_include_pad))
+    counted = [s.over_pads() if op.count_include_pad else s for s in op.slides]
+    ones = np.ones((1, 1, *(s.size for s in counted)), x.dtype)
+    return np.asarray(sums(x, op.slides) / sums(ones, counted))
 
 
 def _convolve(op: windows.Conv, matmul: MatMul, x: Values, w: Values, *bias: Values) -> Values:

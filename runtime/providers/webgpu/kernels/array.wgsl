@@ -25,15 +25,16 @@ fn narrow(v: {{ word }}) -> {{ word }} {
 
 % if slides is defined
 // Where a tap of a window lies in its channel, and whether that is within the input at all.
-struct Tap { at: u32, inside: bool }
+struct Tap { at: u32, inside: bool, within_pads: bool }
 % set sizes = namespace(plane=1, windows=1, taps=1)
 fn find_tap(window: u32, tap: u32) -> Tap {
-    var found = Tap(0u, true);
+    var found = Tap(0u, true, true);
     % for s in slides | reverse
     {
         let along = window / {{ sizes.windows }}u % {{ s.windows }}u * {{ s.stride }}u + tap / {{ sizes.taps }}u % {{ s.taps }}u * {{ s.dilation }}u;
         found.at += (along - {{ s.before }}u) * {{ sizes.plane }}u;
         found.inside &= along - {{ s.before }}u < {{ s.size }}u;
+        found.within_pads &= along < {{ s.over_pads().size }}u;
     }
     % set sizes.plane = sizes.plane * s.size
     % set sizes.windows = sizes.windows * s.windows

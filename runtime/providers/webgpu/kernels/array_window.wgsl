@@ -30,7 +30,7 @@
             result = max(result, v);
             % endif
         }
-        seen += f32({{ "true" if count_pads else "tap.inside" }});
+        seen += f32({{ "tap.within_pads" if count_pads else "tap.inside" }});
     }
     y[i] = narrow({{ "result / seen" if op == "AveragePool" else "result" }});
 % endblock
