@@ -44,7 +44,7 @@ def choose_tile(
     if r.cpu and rows <= 256 and inputs * weight_rows <= SMALL_WEIGHTS:
         return Tile("matmul_direct", 4, weight_rows=2 * 8, threads=8)
     if r.cpu:
-        return Tile("matmul_direct", 4 if rows > 1 else 1, weight_rows=16 * 8, threads=8)
+        return Tile("matmul_direct", 4 if rows > 1 else 1, weight_rows=8 * 8, threads=8)
     # A few rows may as well read small weights again from the L2 cache, with no new shader.
     if rows > 16 or (rows > 4 and inputs * weight_rows > 2**22):
         return _shared_tile(rows, inputs, weight_rows, large)
