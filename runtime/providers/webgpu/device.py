@@ -25,6 +25,9 @@ from topologies.units import ceil_div, format_bytes
 
 LOOP_CAP = 65_535
 """Mesa's CPU drivers silently stop a thread after this many iterations, summed over its loops."""
+DRIVER_ADVICE = (
+    "Install your GPU's Vulkan driver, or Mesa's for the CPU (apt install mesa-vulkan-drivers)."
+)
 
 
 class NoAdapterError(SuperchipError):
@@ -163,10 +166,7 @@ def open_device(backend: str | None = None) -> Device:
         if not backend or adapter.info["backend_type"].lower() == backend.lower()
     ]
     if not adapters:
-        raise NoAdapterError(
-            f"wgpu found no {backend or 'graphics'} adapter. Install your GPU's Vulkan driver, or "
-            "Mesa's for the CPU (apt install mesa-vulkan-drivers)."
-        )
+        raise NoAdapterError(f"wgpu found no {backend or 'graphics'} adapter. {DRIVER_ADVICE}")
     speed = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
 
     def order(adapter: Any) -> tuple[int, bool]:
@@ -178,5 +178,5 @@ def open_device(backend: str | None = None) -> Device:
     except RuntimeError as error:
         raise NoAdapterError(
             f"wgpu cannot compute on {best.info['device']} by way of {best.info['backend_type']}. "
-            "Install its Vulkan driver, or Mesa's for the CPU (apt install mesa-vulkan-drivers)."
+            f"{DRIVER_ADVICE}"
         ) from error
